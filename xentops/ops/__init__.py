@@ -1,0 +1,1 @@
+"""Each op with its shape rule, implementation, pullback and public function."""
