@@ -1,7 +1,23 @@
 """Fast, accurate softmax, logsumexp and cross-entropy for NumPy."""
 
+from ._runtime import get_num_threads, set_num_threads, show_config
+from .ops.logsumexp import logsumexp
+from .ops.loss import cross_entropy, cross_entropy_and_grad
+from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
 from .shape import ShapeError
 
 __version__ = "0.1.0"
 
-__all__ = ["ShapeError"]
+__all__ = [
+    "ShapeError",
+    "cross_entropy",
+    "cross_entropy_and_grad",
+    "get_num_threads",
+    "log_softmax",
+    "log_softmax_grad",
+    "logsumexp",
+    "set_num_threads",
+    "show_config",
+    "softmax",
+    "softmax_grad",
+]

@@ -1,0 +1,1 @@
+"""Time xentops beside other libraries."""

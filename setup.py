@@ -1,0 +1,129 @@
+"""Build the one kernel source once per CPU target and precision.
+
+XENTOPS_OPENMP=0 builds without OpenMP. XENTOPS_TARGETS=avx2,baseline builds only those targets,
+for quicker work on the kernels.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError, LinkError
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+TARGETS = {"baseline": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    TARGETS["avx2"] = AVX2
+    TARGETS["avx512"] = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"]
+PRECISIONS = {"float32": "float", "float64": "double"}
+
+# -fno-wrapv undoes Python's own flag, which keeps loops from being vectorised.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv", "-fno-trapping-math"]
+FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own AVX-512 header
+FLAGS += os.environ.get("XENTOPS_FLAGS", "").split()
+DIRECTIVES = {"boundscheck": False, "wraparound": False, "cdivision": True, "language_level": 3}
+GENERATED = Path("build", "cython")
+HEADERS = [str(path) for path in Path("xentops/kernels").glob("*.h")]
+# As long as "libgomp.so.1", so that it can replace that name inside the library.
+OWN_LIBGOMP = "libgomp-x.so"
+
+
+def extension(name, source, flags=()):
+    return Extension(
+        name,
+        [str(source)],
+        language="c++",
+        include_dirs=["xentops/kernels", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=[*FLAGS, *flags],
+        depends=HEADERS,
+    )
+
+
+def kernel_build(kernels, target, precision):
+    """Wrap the generated C++ so that it compiles to a module of its own."""
+    name = f"{target}_{precision}"
+    wrapper = GENERATED / f"{name}.cpp"
+    text = (
+        f"#define XO_REAL {PRECISIONS[precision]}\n"
+        f"#define PyInit__kernels PyInit_{name}\n"
+        # Row primitives pick their formula by a constant argument, so they must be inlined.
+        "#define CYTHON_INLINE inline __attribute__((always_inline))\n"
+        '#include "xentops/_kernels.cpp"\n'
+    )
+    if not wrapper.exists() or wrapper.read_text() != text:
+        wrapper.write_text(text)
+    build = extension(f"xentops._compiled.{name}", wrapper, TARGETS[target])
+    build.depends = [*HEADERS, *kernels.sources]
+    return build
+
+
+def extensions():
+    threads, kernels = cythonize(
+        [extension(f"xentops.{name}", f"xentops/{name}.pyx") for name in ("_threads", "_kernels")],
+        build_dir=str(GENERATED),
+        compiler_directives=DIRECTIVES,
+    )
+    targets = os.environ.get("XENTOPS_TARGETS", ",".join(TARGETS)).split(",")
+    return [threads, *(kernel_build(kernels, t, p) for t in targets for p in PRECISIONS)]
+
+
+class BuildKernels(build_ext):
+    def finalize_options(self):
+        super().finalize_options()
+        self.parallel = self.parallel or True
+
+    def build_extensions(self):
+        threads = self.extensions[0]
+        if os.environ.get("XENTOPS_OPENMP") == "0" or not self.has_openmp():
+            print("xentops: building without OpenMP; kernels will use one thread", file=sys.stderr)
+        else:
+            threads.extra_compile_args.append("-fopenmp")
+            threads.extra_link_args = self.own_libgomp() or ["-fopenmp"]
+        super().build_extensions()
+
+    def has_openmp(self):
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.cpp")
+            source.write_text("#include <omp.h>\nint main() { return omp_get_max_threads(); }\n")
+            flags = {"output_dir": folder, "extra_postargs": ["-fopenmp"]}
+            try:
+                objects = self.compiler.compile([str(source)], **flags)
+                self.compiler.link_executable(objects, "probe", target_lang="c++", **flags)
+            except (CompileError, LinkError):
+                return False
+        return True
+
+    def own_libgomp(self):
+        """Copy GCC's runtime under a private name (see _openmp.py) and return the link flags."""
+
+        def ask(flag):
+            return subprocess.check_output([*self.compiler.compiler_cxx, flag], text=True).strip()
+
+        original = Path(ask("-print-file-name=libgomp.so.1"))
+        # Sanitizers refuse the deep binding that the private copy needs.
+        sanitized = any(flag.startswith("-fsanitize") for flag in FLAGS)
+        if "clang" in ask("--version") or not original.is_absolute() or sanitized:
+            return []
+        renamed = original.read_bytes().replace(b"libgomp.so.1\0", OWN_LIBGOMP.encode() + b"\0")
+        for root in [self.build_lib, "."] if self.copies_to_source else [self.build_lib]:
+            copy = Path(root, "xentops", "_compiled", OWN_LIBGOMP)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.unlink(missing_ok=True)  # a running process may have it mapped
+            copy.write_bytes(renamed)
+        return [str(copy), "-pthread", "-Wl,-rpath,$ORIGIN/_compiled"]
+
+    def run(self):
+        self.copies_to_source = self.inplace  # setuptools clears the flag while it builds
+        super().run()
+
+
+setup(ext_modules=extensions(), cmdclass={"build_ext": BuildKernels})

@@ -1,0 +1,30 @@
+"""Every kernel, written once. setup.py builds this file per CPU target and precision.
+
+The entry points trust their callers in xentops.ops for shapes, dtypes and options. Each included
+file uses only those above it.
+"""
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.math cimport INFINITY, NAN, fabs, frexp, isfinite, ldexp
+from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
+                          uint64_t)
+from libc.stdlib cimport free, llabs, malloc
+from libc.string cimport memcpy
+
+from xentops._threads cimport run, threads_for
+
+cnp.import_array()
+
+include "kernels/vec.pxi"
+include "kernels/math.pxi"
+include "kernels/dtypes.pxi"
+include "kernels/tiling.pxi"
+include "kernels/tiles.pxi"
+include "kernels/primitives.pxi"
+include "kernels/driver.pxi"
+include "kernels/logits.pxi"
+include "kernels/softmax.pxi"
+include "kernels/softmax_grad.pxi"
+include "kernels/labels.pxi"
+include "kernels/loss.pxi"

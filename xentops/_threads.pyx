@@ -1,0 +1,108 @@
+"""Share a kernel's work between threads. The only module that uses OpenMP.
+
+Callers state their work in bytes of input, for a kernel about as costly as an exp per value.
+The counters below are guarded by the GIL.
+"""
+
+from cython.parallel cimport prange
+from libc.stdlib cimport free, malloc
+
+
+cdef extern from "cpu.h" nogil:
+    enum: HAS_OPENMP
+    bint cpu_has_avx2()
+    bint cpu_has_avx512()
+    unsigned enter_kernel_mode()
+    void restore_mode(unsigned)
+    int omp_get_max_threads()
+    int omp_get_num_procs()
+
+cdef enum:
+    WORK_PER_THREAD = 65536  # less does not pay for waking a thread or releasing the GIL
+    CACHE_LINE = 64
+    SMALL_SCRATCH = 131072
+
+has_openmp = bool(HAS_OPENMP)
+
+cdef int openmp_default = omp_get_max_threads()
+cdef int thread_count = openmp_default
+cdef bint follow_affinity = True
+cdef int busy_threads = 0
+cdef bint team_started = False
+cdef bint team_lost = False
+# Small calls keep the GIL, so they can all share one buffer.
+cdef char[SMALL_SCRATCH + CACHE_LINE] small_scratch
+
+
+def cpu_targets():
+    """Name the targets that this CPU can run, best first."""
+    return ["avx512"] * cpu_has_avx512() + ["avx2"] * cpu_has_avx2() + ["baseline"]
+
+
+def set_count(int count, bint is_default):
+    global thread_count, follow_affinity
+    thread_count, follow_affinity = count, is_default
+
+
+cpdef int get_count() noexcept:
+    cdef int count = thread_count
+    cdef int limit = omp_get_max_threads()
+    if team_lost or not HAS_OPENMP:
+        return 1
+    if limit != openmp_default:  # changed by threadpoolctl
+        count = min(count, limit)
+    return min(count, omp_get_num_procs()) if follow_affinity and count > 1 else count
+
+
+def after_fork():
+    """A child that inherits a team, but not its threads, would wait for them forever."""
+    global team_lost, busy_threads
+    team_lost, busy_threads = team_started, 0
+
+
+cdef int threads_for(Py_ssize_t work) noexcept:
+    """Threads worth using now; calls from other Python threads keep the ones they have."""
+    if work < 2 * WORK_PER_THREAD:
+        return 1
+    return max(1, min(work // WORK_PER_THREAD, get_count() - busy_threads))
+
+
+cdef inline char* aligned(char* memory) noexcept nogil:
+    return memory + (-<size_t>memory) % CACHE_LINE
+
+
+cdef void run_share(
+    Task task, void* job, Py_ssize_t items, int share, int shares, char* scratch
+) noexcept nogil:
+    cdef unsigned mode = enter_kernel_mode()
+    task(job, items * share // shares, items * (share + 1) // shares, scratch)
+    restore_mode(mode)
+
+
+cdef int run(
+    Task task, void* job, Py_ssize_t items, Py_ssize_t work, size_t scratch_bytes
+) except -1:
+    """Run `task` over range(items), in one contiguous share per thread."""
+    global busy_threads, team_started
+    if items == 0:
+        return 0
+    if work < 2 * WORK_PER_THREAD and scratch_bytes <= SMALL_SCRATCH:
+        run_share(task, job, items, 0, 1, aligned(small_scratch))
+        return 0
+
+    cdef int share, shares = min(threads_for(work), items)
+    cdef size_t spacing = scratch_bytes + 2 * CACHE_LINE
+    cdef char* scratch = <char*>malloc(shares * spacing)
+    if scratch == NULL:
+        raise MemoryError(f"cannot allocate {shares * spacing} bytes of workspace")
+    busy_threads += shares
+    team_started |= shares > 1
+    with nogil:
+        if shares == 1:
+            run_share(task, job, items, 0, 1, aligned(scratch))
+        else:
+            for share in prange(shares, num_threads=shares, schedule="static"):
+                run_share(task, job, items, share, shares, aligned(scratch + share * spacing))
+    busy_threads -= shares
+    free(scratch)
+    return 0

@@ -1,0 +1,152 @@
+# Convert runs of any real dtype to and from `real`.
+
+cdef extern from "numpy/arrayobject.h":
+    # Steals a reference to the dtype.
+    object PyArray_NewLikeArray(cnp.ndarray, cnp.NPY_ORDER, cnp.dtype, int subclass)
+    # The one dtype defined outside NumPy that the ops let through.
+    enum: BFLOAT16 "NPY_USERDEF"
+
+ctypedef fused stored:
+    int8_t
+    int16_t
+    int32_t
+    int64_t
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+    float
+    double
+
+
+cdef inline int type_code(cnp.ndarray array) noexcept:
+    return min(cnp.PyArray_TYPE(array), <int>BFLOAT16)
+
+
+cdef inline int native_type() noexcept nogil:
+    return cnp.NPY_FLOAT32 if sizeof(real) == 4 else cnp.NPY_FLOAT64
+
+
+cdef inline cnp.ndarray readable(array):
+    """The array itself, or a copy if it is unaligned or byte-swapped."""
+    if array is None or cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>array):
+        return <cnp.ndarray>array
+    return array.astype(array.dtype.newbyteorder("="))
+
+
+cdef inline float float_of_bits(uint32_t bits) noexcept nogil:
+    cdef float value
+    memcpy(&value, &bits, 4)
+    return value
+
+
+cdef inline uint32_t bits_of_float(float value) noexcept nogil:
+    cdef uint32_t bits
+    memcpy(&bits, &value, 4)
+    return bits
+
+
+cdef inline float float_of_half(uint32_t half) noexcept nogil:
+    cdef uint32_t size = half & 0x7fff
+    cdef uint32_t bits = (size << 13) + ((127 - 15) << 23) * (2 if size >= 0x7c00 else 1)
+    cdef uint32_t subnormal = bits_of_float(<float><int32_t>size * <float>5.9604644775390625e-08)
+    return float_of_bits((subnormal if size < 0x400 else bits) | (half & 0x8000) << 16)
+
+
+cdef inline uint16_t half_of_float(float value) noexcept nogil:
+    cdef uint32_t bits = bits_of_float(value)
+    cdef uint32_t size = bits & 0x7fffffff
+    cdef uint32_t half = (size - ((127 - 15) << 23) + 0xfff + (size >> 13 & 1)) >> 13
+    # Floats next to 0.5 are as far apart as subnormal halves, so the addition does the rounding.
+    cdef uint32_t subnormal = bits_of_float(float_of_bits(size) + <float>0.5) - (126 << 23)
+    half = subnormal if size < (127 - 14) << 23 else min(half, <uint32_t>0x7c00)
+    return (0x7e00 if size > 0x7f800000 else half) | (bits >> 16 & 0x8000)
+
+
+cdef inline uint16_t bfloat_of_float(float value) noexcept nogil:
+    cdef uint32_t bits = bits_of_float(value)
+    return 0x7fc0 if value != value else (bits + 0x7fff + (bits >> 16 & 1)) >> 16
+
+
+cdef inline void widen_from(
+    const stored* source, Py_ssize_t stride, real* to, Py_ssize_t n
+) noexcept nogil:
+    cdef Py_ssize_t i, step = stride // <Py_ssize_t>sizeof(stored)
+    for i in range(n):
+        to[i] = <real>source[i * step]
+
+
+cdef void widen(
+    const char* source, int code, Py_ssize_t stride, real* to, Py_ssize_t n
+) noexcept nogil:
+    """Read n values, `stride` bytes apart. The compiler vectorises the loops for packed ones."""
+    cdef const uint16_t* halves = <const uint16_t*>source
+    cdef Py_ssize_t i, step = stride // 2
+    if code == cnp.NPY_FLOAT32:
+        widen_from(<const float*>source, stride, to, n)
+    elif code == cnp.NPY_FLOAT64:
+        widen_from(<const double*>source, stride, to, n)
+    elif code == cnp.NPY_BOOL:
+        for i in range(n):
+            to[i] = <real><int32_t>(source[i * stride] != 0)
+    elif code == cnp.NPY_UBYTE:
+        widen_from(<const uint8_t*>source, stride, to, n)
+    elif code == cnp.NPY_FLOAT16:
+        for i in range(widen_halves(halves, to, n) if step == 1 else 0, n):
+            to[i] = float_of_half(halves[i * step])
+    elif code == BFLOAT16:
+        for i in range(n):
+            to[i] = float_of_bits(<uint32_t>halves[i * step] << 16)
+    elif code == cnp.NPY_BYTE:
+        widen_from(<const int8_t*>source, stride, to, n)
+    elif code == cnp.NPY_SHORT:
+        widen_from(<const int16_t*>source, stride, to, n)
+    elif code == cnp.NPY_USHORT:
+        widen_from(halves, stride, to, n)
+    elif code == cnp.NPY_INT:
+        widen_from(<const int32_t*>source, stride, to, n)
+    elif code == cnp.NPY_UINT:
+        widen_from(<const uint32_t*>source, stride, to, n)
+    elif code == cnp.NPY_LONG or code == cnp.NPY_LONGLONG:
+        widen_from(<const int64_t*>source, stride, to, n)
+    else:
+        widen_from(<const uint64_t*>source, stride, to, n)
+
+
+cdef void narrow(
+    const real* source, char* to, int code, Py_ssize_t stride, Py_ssize_t n
+) noexcept nogil:
+    """Write n values, `stride` bytes apart, as `real` or one of the half types."""
+    cdef uint16_t* halves = <uint16_t*>to
+    cdef Py_ssize_t i, step = stride // 2
+    if code == cnp.NPY_FLOAT16:
+        for i in range(narrow_to_halves(source, halves, n) if step == 1 else 0, n):
+            halves[i * step] = half_of_float(<float>source[i])
+    elif code == BFLOAT16:
+        for i in range(n):
+            halves[i * step] = bfloat_of_float(<float>source[i])
+    else:
+        step = stride // <Py_ssize_t>sizeof(real)
+        for i in range(n):
+            (<real*>to)[i * step] = source[i]
+
+
+cdef inline real read_one(const char* source, int code) noexcept nogil:
+    cdef real value
+    if code == cnp.NPY_FLOAT32:
+        return (<const float*>source)[0]
+    if code == cnp.NPY_FLOAT64:
+        return <real>(<const double*>source)[0]
+    widen(source, code, 0, &value, 1)
+    return value
+
+
+cpdef cnp.ndarray new_like(cnp.ndarray model, cnp.dtype dtype):
+    """An empty array in the model's memory order; C order if the model is a broadcast view."""
+    cdef cnp.NPY_ORDER order = cnp.NPY_KEEPORDER
+    cdef int dim
+    for dim in range(model.ndim):
+        if model.strides[dim] == 0:
+            order = cnp.NPY_ANYORDER
+    Py_INCREF(dtype)
+    return PyArray_NewLikeArray(model, order, dtype, 0)

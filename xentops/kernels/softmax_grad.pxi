@@ -1,0 +1,109 @@
+# The kernels that need one plain sum s per row:
+#
+#     softmax_grad      y * (dy - s)      s = sum(y * dy)
+#     log_softmax_grad  dy - exp(y) * s   s = sum(dy)
+#     row_sums          s itself, of x or of x times weights
+
+
+cdef inline void product_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
+    sums.second = sums.second + load(tiles.z + at) * load(tiles.u + at)
+
+
+cdef inline void plain_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
+    sums.second = sums.second + load(tiles.u + at)
+
+
+cdef void sum_values(Work* work, const real* values, bint fetch) noexcept nogil:
+    """The sums go to work.second."""
+    sum_strips(work, plain_term, inputs(NULL, values, NULL), fetch)
+
+
+cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
+    cdef Py_ssize_t g
+    for g in range(work.row_vectors):
+        stats[g].below = row_sum(work, work.second, g)
+
+
+cdef void measure_products(Job* job, Work* work, Stats* stats) noexcept nogil:
+    cdef real* x = load_tile(work, X, 0.0)
+    if has(&job.plan, PARTNER):
+        sum_strips(work, product_term, inputs(x, read_tile(work, PARTNER), NULL), True)
+    else:
+        sum_values(work, x, True)
+    collect_sums(work, stats)
+
+
+cdef void measure_upstream(Job* _job, Work* work, Stats* stats) noexcept nogil:
+    sum_values(work, read_tile(work, PARTNER), False)
+    collect_sums(work, stats)
+
+
+cdef void merge_sums(Job* _job, Stats* stats, Stats* later) noexcept nogil:
+    accumulate(&stats.below, total(later.below))
+
+
+cdef void finish_sums(Job* _job, Work* work, Stats* stats, bint report) noexcept nogil:
+    cdef Py_ssize_t g
+    for g in range(work.row_vectors):
+        set_rows(work, A, g, total(stats[g].below))
+    if report:
+        store_rows(work, RESULT, coefficient(work, A))
+
+
+cdef inline Vec softmax_grad_formula(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
+    return load(tiles.z + at) * (load(tiles.u + at) - row.a)
+
+
+cdef void write_softmax_grad(Job* _job, Work* work, bint resident) noexcept nogil:
+    cdef real* y = work.buffers[<int>X] if resident else load_tile(work, X, 0.0)
+    if not map_tile(work, softmax_grad_formula, inputs(y, read_tile(work, PARTNER), NULL), True):
+        store_tile(work, y)
+
+
+cdef inline Vec log_softmax_grad_formula(
+    Inputs tiles, Py_ssize_t at, RowValues* row
+) noexcept nogil:
+    # Near y = 0 this is (dy - s) - s * expm1(y), which keeps a confident winner's digits.
+    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), load(tiles.z + at)), 0)
+    cdef Vec share = e.power * row.a
+    return (load(tiles.u + at) - share) - share * (e.slope * e.r)
+
+
+cdef void write_log_softmax_grad(Job* _job, Work* work, bint _resident) noexcept nogil:
+    cdef Inputs tiles = inputs(load_tile(work, X, 0.0), read_tile(work, PARTNER), NULL)
+    if not map_tile(work, log_softmax_grad_formula, tiles, True):
+        store_tile(work, tiles.z)
+
+
+cdef void begin_sums(
+    Job* job, cnp.ndarray x, cnp.ndarray partner, Slot slot, cnp.ndarray out, uint64_t class_axes
+) noexcept:
+    begin_plan(&job.plan, x, class_axes)
+    bind(&job.plan, PARTNER, partner)
+    bind(&job.plan, slot, out)
+    finish_plan(&job.plan)
+    job.measure, job.merge, job.finish = measure_products, merge_sums, finish_sums
+
+
+def softmax_grad(
+    cnp.ndarray y, cnp.ndarray dy, cnp.ndarray out, cnp.dtype dtype, uint64_t class_axes, bint log
+):
+    """Return the gradient through softmax, or through log_softmax, in `out` or a new array."""
+    cdef Job job
+    if out is None:
+        out = new_like(y, dtype)
+    y, dy = readable(y), readable(dy)
+    begin_sums(&job, y, dy, OUT, out, class_axes)
+    job.write = write_softmax_grad
+    if log:
+        job.measure, job.write = measure_upstream, write_log_softmax_grad
+    run_job(&job)
+    return out
+
+
+def row_sums(cnp.ndarray x, cnp.ndarray weights, cnp.ndarray out, uint64_t class_axes):
+    """Write the sums of x, times the weights if given, to `out`."""
+    cdef Job job
+    x, weights = readable(x), readable(weights)
+    begin_sums(&job, x, weights, RESULT, out, class_axes)
+    run_job(&job)

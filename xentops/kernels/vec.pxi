@@ -1,0 +1,76 @@
+# Cython's view of vec.h. `real` is float or double, as the build chose.
+
+cdef extern from "vec.h" namespace "xo" nogil:
+    ctypedef double real
+    enum: LANES
+
+    cppclass Mask:
+        Mask operator&(Mask)
+        Mask operator|(Mask)
+        Mask operator~()
+
+    cppclass Vec:
+        Vec()
+        Vec(double)
+        Vec operator+(Vec)
+        Vec operator+(double)
+        Vec operator-(Vec)
+        Vec operator-(double)
+        Vec operator*(Vec)
+        Vec operator*(double)
+        Vec operator/(Vec)
+        Vec operator-()
+        Mask operator==(Vec)
+        Mask operator==(double)
+        Mask operator!=(Vec)
+        Mask operator!=(double)
+        Mask operator<(Vec)
+        Mask operator<(double)
+        Mask operator>(Vec)
+        Mask operator>(double)
+
+    Vec load(const real*)
+    void store(real*, Vec)
+    Vec load_first(const real*, Py_ssize_t n, Vec rest)
+    void store_first(real*, Py_ssize_t n, Vec)
+    void prefetch(const void*)
+
+    Vec lane_numbers()
+    Mask first_lanes(Py_ssize_t n)
+    bint any_lane(Mask)
+    Vec select(Mask, Vec, Vec)
+    Vec add_where(Mask, Vec, Vec)
+    Vec larger(Vec, Vec)
+
+    Vec fraction_to_exponent(Vec)
+    Vec exponent_to_fraction(Vec)
+    Vec add_bits(Vec, Vec)
+    Vec subtract_bits(Vec, Vec)
+
+    Vec sum_each "xo::reduce_each<false>" (Vec*)
+    Vec max_each "xo::reduce_each<true>" (Vec*)
+    void gather_transposed "xo::move_transposed<true>" (
+        real* memory, Py_ssize_t pitch, Py_ssize_t items, real* lines, Py_ssize_t step, Py_ssize_t n
+    )
+    void scatter_transposed "xo::move_transposed<false>" (
+        real* memory, Py_ssize_t pitch, Py_ssize_t items, real* lines, Py_ssize_t step, Py_ssize_t n
+    )
+    Py_ssize_t widen_halves(const uint16_t*, real*, Py_ssize_t n)
+    Py_ssize_t narrow_to_halves(const real*, uint16_t*, Py_ssize_t n)
+
+
+cdef inline double by_precision(double for_float, double for_double) noexcept nogil:
+    return for_float if sizeof(real) == 4 else for_double
+
+
+cdef inline Py_ssize_t in_reals(Py_ssize_t n_bytes) noexcept nogil:
+    return n_bytes // <Py_ssize_t>sizeof(real)
+
+
+cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline Py_ssize_t whole_vectors(Py_ssize_t n) noexcept nogil:
+    """Round n up to a multiple of the vector width."""
+    return (n + LANES - 1) & -<Py_ssize_t>LANES

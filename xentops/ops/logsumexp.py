@@ -1,0 +1,267 @@
+"""logsumexp, with SciPy's weights and signs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
+
+from .._arrays import Array
+from .._op import Op, Spec
+from .._runtime import KERNELS
+from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
+from . import softmax_numpy
+from ._common import (
+    FLOAT32,
+    Described,
+    DType,
+    accept_logits,
+    axis_bits,
+    cached,
+    deliver,
+    describe,
+    names_errors,
+    new_rows,
+    result_dtype,
+    writable_target,
+)
+from .softmax import SOFTMAX, check_logits, class_axes, hashable_axis, logits_pullback, precision_of
+
+DOUBTFUL = 2  # the kernel's sign for a row whose weights cancelled or overflowed
+REDO_CHUNK = 1 << 16
+
+
+class _Plan(NamedTuple):
+    full_shape: Shape
+    shape: Shape
+    dtype: DType
+    precision: str | None
+    axes: tuple[int, ...]
+    axis_bits: int
+
+
+def _promote(x: DType, b: DType) -> DType:
+    result_dtype("b", b, numpy_path=True)
+    if x != b:  # NumPy cannot promote bfloat16
+        x, b = (FLOAT32 if dtype.name == "bfloat16" else dtype for dtype in (x, b))
+    return result_dtype("x", np.promote_types(x, b), numpy_path=True)
+
+
+@names_errors
+def _rule(
+    _function: str,
+    shape: Shape,
+    x_dtype: DType,
+    bias: Described,
+    where: Described,
+    b: Described,
+    axis: Axis,
+    scale: float,
+    keepdims: bool,
+) -> _Plan:
+    dtype = result_dtype("x", x_dtype, numpy_path=True)
+    if b is not None:
+        dtype = _promote(x_dtype, b[1])
+        try:
+            shape = broadcast_shapes(shape, b[0])
+        except ShapeError:
+            raise ShapeError(
+                f"b has shape {b[0]}, which does not broadcast with the shape of x, {shape}"
+            ) from None
+    axes = class_axes(axis, len(shape))
+    check_logits(dtype, shape, bias, where, scale)
+    reduced = reduce_shape(shape, axes, keepdims)
+    return _Plan(shape, reduced, dtype, precision_of(dtype), axes, axis_bits(axes))
+
+
+_cached_rule = cached(_rule)
+
+
+def _infer(
+    x: Any,
+    bias: Any,
+    where: Any,
+    b: Any,
+    axis: Axis,
+    scale: float,
+    keepdims: bool,
+    return_sign: bool,
+) -> Spec | tuple[Spec, Spec]:
+    operands = describe(bias), describe(where), describe(b)
+    plan = _rule("logsumexp", x.shape, x.dtype, *operands, axis, scale, keepdims)
+    spec = Spec(plan.shape, plan.dtype)
+    return (spec, spec) if return_sign else spec
+
+
+def _redo_doubtful(
+    plan: _Plan, operands: Sequence[Array | None], scale: float, result: Array, sign: Array
+) -> None:
+    """Compute the rows that the kernel marked again, slowly and in at least float64."""
+    classes = tuple(range(-len(plan.axes), 0))
+    views = [
+        a if a is None else np.moveaxis(np.broadcast_to(a, plan.full_shape), plan.axes, classes)
+        for a in operands
+    ]
+    row_shape = (1, *reduce_shape(plan.full_shape, plan.axes))
+    result, sign = result.reshape(row_shape), sign.reshape(row_shape)
+    doubtful = np.nonzero(sign == DOUBTFUL)
+    step = max(REDO_CHUNK * sign.size // int(np.prod(plan.full_shape)), 1)
+    for start in range(0, len(doubtful[0]), step):
+        rows = tuple(index[start : start + step] for index in doubtful)
+        x, bias, where, b = (
+            a if a is None else a[None][rows].reshape(len(rows[0]), -1) for a in views
+        )
+        with np.errstate(all="ignore"):
+            z = softmax_numpy.logits(x, bias, where, scale, np.float64)  # type: ignore[arg-type]
+            result[rows], sign[rows] = softmax_numpy.cancelling_logsumexp(z, b)  # type: ignore[arg-type]
+
+
+def _impl(
+    x: Array,
+    bias: Array | None,
+    where: Array | None,
+    b: Array | None,
+    axis: Axis,
+    scale: float,
+    keepdims: bool,
+    return_sign: bool,
+    out: Array | None = None,
+) -> Any:
+    full_shape, shape, dtype, precision, axes, bits = plan = _cached_rule(
+        "logsumexp",
+        x.shape,
+        x.dtype,
+        None if bias is None else describe(bias),
+        None if where is None else describe(where),
+        None if b is None else describe(b),
+        axis,
+        scale,
+        keepdims,
+    )
+    if b is not None and x.shape != full_shape:
+        x = np.broadcast_to(x, full_shape)
+    if out is None:
+        result = new_rows(x, shape, dtype)
+    else:
+        result = writable_target("logsumexp", out, shape, dtype, (), (x, bias, where, b))
+    if b is None and not return_sign and precision is not None:
+        KERNELS[precision].logsumexp(x, bias, where, None, result, None, bits, scale)
+        return deliver(result, out)
+
+    sign = new_rows(x, shape, dtype)
+    if precision is None:
+        z = softmax_numpy.logits(x, bias, where, scale, dtype)
+        result[...], sign[...] = (a.reshape(shape) for a in softmax_numpy.logsumexp(z, b, axes))
+    elif KERNELS[precision].logsumexp(x, bias, where, b, result, sign, bits, scale):
+        _redo_doubtful(plan, (x, bias, where, b), scale, result, sign)
+    if return_sign:
+        return deliver(result, out), deliver(sign, None)
+    if dtype.kind == "c":
+        result.imag = np.angle(sign)
+    else:
+        np.copyto(result, np.array(np.nan, dtype), where=sign == -1)
+    return deliver(result, out)
+
+
+def _pullback(
+    inputs: Sequence[Any],
+    output: Any,
+    upstream: Any,
+    wanted: Sequence[bool],
+    axis: Axis,
+    scale: float,
+    keepdims: bool,
+    return_sign: bool,
+) -> Sequence[Any]:
+    x, bias, where, b = inputs
+    sign = 1
+    if return_sign:
+        (output, sign), upstream = output, upstream[0]
+        if upstream is None:
+            return None, None, None, None
+    axes = class_axes(axis, max(x.ndim, 0 if b is None else b.ndim))
+    output, upstream = (
+        a if keepdims else np.expand_dims(a, axes) for a in (output, upstream * sign)
+    )
+    empty = output == -np.inf
+    if b is None:
+        present = ~empty if where is None else where & ~empty
+        dz = SOFTMAX(x, bias, present, axis=axis, scale=scale) * upstream
+        return *logits_pullback(dz, scale), None
+    z = x * scale if bias is None else x * scale + bias
+    present = ~empty if where is None else where & ~empty
+    for_b = np.exp(np.where(present, z - output, -np.inf)) * upstream if wanted[3] else None
+    dz = b * np.exp(np.where(present & (b != 0), z - output, -np.inf)) * upstream
+    return *logits_pullback(dz, scale), for_b
+
+
+LOGSUMEXP = Op("logsumexp", ("x", "bias", "where", "b"), _infer, _impl, _pullback)
+
+
+def logsumexp(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    b: ArrayLike | None = None,
+    keepdims: bool = False,
+    return_sign: bool = False,
+    scale: float = 1.0,
+    bias: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
+) -> Any:
+    """Return ``log(sum(b * exp(z)))`` for ``z = scale * x + bias``, without overflow.
+
+    Parameters
+    ----------
+    x : array_like
+        The mask of a masked array acts as `where`.
+    axis : int, tuple of ints or None
+        The axes to sum over; the default is all.
+    b : array_like, optional
+        Weights of any sign, which broadcast with `x`. A zero weight removes its entry.
+    keepdims : bool
+        Keep the summed axes at length 1.
+    return_sign : bool
+        Return the logarithm of the sum's size, and its sign. Otherwise a negative sum gives NaN.
+    scale, bias, where
+        As for `softmax`.
+    out : ndarray, optional
+        Receives the logarithm.
+
+    Returns
+    -------
+    result : ndarray or scalar
+        -inf for a sum of nothing.
+    sign : ndarray or scalar
+        Only with `return_sign`.
+
+    Examples
+    --------
+    >>> float(xo.logsumexp([1000.0, 1000.0]) - np.log(2))
+    1000.0
+    >>> result, sign = xo.logsumexp([1000, 1000, 999], b=[1, -1, -1], return_sign=True)
+    >>> float(result), float(sign)
+    (999.0, -1.0)
+    """
+    plain = type(x) is ndarray and type(scale) is float and b is bias is where is None
+    if plain and (axis is None or type(axis) is int):
+        return _impl(x, None, None, None, axis, scale, bool(keepdims), return_sign, out)  # type: ignore[arg-type]
+    logits, scale, where = accept_logits("logsumexp", "x", x, scale, where)
+    if type(b) in (bool, int, float, complex) and logits.dtype.kind not in "biu":
+        # A Python number takes the precision of x, as in NumPy.
+        b = np.array(b, np.result_type(logits.dtype, 1j) if type(b) is complex else logits.dtype)
+    return LOGSUMEXP(
+        logits,
+        bias,
+        where,
+        b,
+        axis=hashable_axis("logsumexp", axis),
+        scale=scale,
+        keepdims=bool(keepdims),
+        return_sign=bool(return_sign),
+        out=out,
+    )

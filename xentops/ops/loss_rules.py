@@ -1,0 +1,220 @@
+"""The options and shape rule of cross-entropy."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._op import Spec
+from ..shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
+from ._common import (
+    Described,
+    DType,
+    cached,
+    check_bias_and_where,
+    compute_dtype,
+    names_errors,
+    real_option,
+    result_dtype,
+)
+
+REDUCTIONS = ("none", "sum", "mean", "mean_nonzero")
+GRADIENTS = ("logits", "bias", "sample_weight", "labels")
+
+
+class LossOptions(NamedTuple):
+    """The options that are not arrays, once checked."""
+
+    axis: int = -1
+    reduction: str = "mean"
+    label_smoothing: float = 0.0
+    ignore_index: int | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+    z_loss: float = 0.0
+    return_argmax: bool = False
+
+
+def _integer_option(name: str, value: Any) -> int:
+    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return operator.index(value)
+
+
+@names_errors
+def _check_options(_function: str, *given: Any) -> LossOptions:
+    axis, reduction, smoothing, ignore_index, scale, softcap, z_loss, return_argmax = given
+    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
+        raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
+    options = LossOptions(
+        _integer_option("axis", axis),
+        reduction,
+        real_option("label_smoothing", smoothing),
+        None if ignore_index is None else _integer_option("ignore_index", ignore_index),
+        real_option("scale", scale),
+        None if softcap is None else real_option("softcap", softcap),
+        real_option("z_loss", z_loss),
+        bool(return_argmax),
+    )
+    if not 0 <= options.label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, got {smoothing}")
+    if options.softcap is not None and not 1e-30 <= options.softcap <= 1e30:
+        raise ValueError(f"softcap must be positive (1e-30 to 1e30) or None, got {softcap}")
+    if options.z_loss < 0:
+        raise ValueError(f"z_loss must not be negative, got {z_loss}")
+    return options
+
+
+_cached_options = cached(_check_options)
+
+
+def loss_options(*function_and_options: Any) -> LossOptions:
+    """Check the options, given after the function's name in the order of `LossOptions`."""
+    try:
+        return _cached_options(*function_and_options)
+    except TypeError:
+        pass  # perhaps only unhashable, like a 0-d array
+    return _check_options(*function_and_options)
+
+
+def gradient_names(function: str, wrt: Any, allowed: tuple[str, ...]) -> tuple[str, ...]:
+    """Return `wrt` as a tuple of names."""
+    names = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
+    if not names or not all(isinstance(name, str) and name in allowed for name in names):
+        raise ValueError(f"{function}: wrt must be one or a tuple of {allowed}, got {wrt!r}")
+    return names
+
+
+class LossPlan(NamedTuple):
+    """What the shapes, dtypes and options of a call decide."""
+
+    function: str
+    options: LossOptions
+    axis: int
+    classes: Any
+    row_shape: Shape
+    kept_shape: Shape  # the row shape with the class axis at length 1
+    dense: bool
+    dtype: DType  # of gradients
+    loss_dtype: DType
+    precision: str
+    kernel_options: tuple[Any, ...]
+    results: tuple[Spec, ...]
+
+
+def _labels_are_dense(labels: Shape, logits: Shape, rows: Shape, kept: Shape, axis: int) -> bool:
+    # A class axis of length 1 is told from a full one by its own size, which may be symbolic.
+    if len(labels) == len(logits) and (labels[axis] != 1 or logits[axis] == 1):
+        if same_shape(labels, logits):
+            return True
+    elif same_shape(labels, kept if len(labels) == len(logits) else rows):
+        return False
+    raise ShapeError(
+        f"labels has shape {labels}; for logits of shape {logits} and axis {axis}, it must be "
+        f"{rows} for class indices or {logits} for dense labels"
+    )
+
+
+def _check_per_row(name: str, given: Described, rows: Shape, kept: Shape) -> None:
+    if given is None:
+        return
+    shape, dtype = given
+    result_dtype(name, dtype)
+    target = kept if len(shape) == len(kept) else rows
+    if any(size != 1 for size in shape) and not (
+        len(shape) == len(target) and broadcasts_to(shape, target)
+    ):
+        raise ShapeError(
+            f"{name} has shape {shape}; it must have one element, or broadcast to the row shape "
+            f"{rows} with the same number of axes (add axes of length 1 to say which is which)"
+        )
+
+
+@names_errors
+def loss_rule(
+    function: str,
+    shape: Shape,
+    dtype: DType,
+    label_shape: Shape,
+    label_dtype: DType,
+    optional: tuple[Described, ...] | None,
+    options: LossOptions,
+    wrt: tuple[str, ...],
+) -> LossPlan:
+    """Check a call. `optional` describes sample_weight, class_weight, bias, where and upstream."""
+    sample_weight, class_weight, bias, where, upstream = optional or (None,) * 5
+    dtype = result_dtype("logits", dtype)
+    if label_dtype.kind in "OSUT":
+        raise TypeError(
+            f"labels has dtype {label_dtype}; turn names into class indices first, as in "
+            "classes, labels = np.unique(names, return_inverse=True)"
+        )
+    result_dtype("labels", label_dtype)
+    (axis,) = normalize_axes(options.axis, len(shape))
+    rows, kept = reduce_shape(shape, (axis,)), reduce_shape(shape, (axis,), keepdims=True)
+    dense = _labels_are_dense(label_shape, shape, rows, kept, axis)
+    if dense and options.ignore_index is not None:
+        raise ValueError(
+            "ignore_index needs class indices, but labels has the shape of the logits and so is "
+            "dense; give those rows a sample_weight of 0 instead"
+        )
+    check_bias_and_where(bias, where, "logits", shape)
+    _check_per_row("sample_weight", sample_weight, rows, kept)
+    if options.reduction != "none" and upstream and any(size != 1 for size in upstream[0]):
+        raise ShapeError(
+            f"upstream has shape {upstream[0]}; it must be a scalar unless reduction is 'none'"
+        )
+    _check_per_row("upstream", upstream, rows, kept)
+    if class_weight is not None:
+        result_dtype("class_weight", class_weight[1])
+        if not same_shape(class_weight[0], (shape[axis],)):
+            raise ShapeError(
+                f"class_weight has shape {class_weight[0]}; it must be {(shape[axis],)}, "
+                "one weight per class"
+            )
+    if options.return_argmax and shape[axis] == 0:
+        raise ValueError(f"return_argmax needs at least one class, but logits has shape {shape}")
+
+    loss_dtype = compute_dtype(dtype)
+    results = [Spec(rows if options.reduction == "none" else (), loss_dtype)]
+    arguments = {"bias": bias, "sample_weight": sample_weight, "labels": (label_shape, dtype)}
+    for name in wrt:
+        argument = arguments.get(name, (shape, dtype))
+        if argument is None:
+            raise ValueError(f"wrt names {name!r}, but no {name} was given; pass one")
+        if name == "labels" and not dense:
+            raise ValueError(f"wrt='labels' needs dense labels of shape {shape}, not class indices")
+        results.append(Spec(argument[0], dtype))
+    if options.return_argmax:
+        results.append(Spec(rows, np.dtype(np.int64)))
+    kernel_options = (
+        options.scale,
+        options.label_smoothing,
+        options.softcap or 0.0,
+        options.z_loss,
+        # Unsigned labels from 2**63 become negative in the kernel, and must not match.
+        None
+        if label_dtype.kind == "u" and (options.ignore_index or 0) < 0
+        else options.ignore_index,
+    )
+    return LossPlan(
+        function,
+        options,
+        axis,
+        shape[axis],
+        rows,
+        kept,
+        dense,
+        dtype,
+        loss_dtype,
+        loss_dtype.name,
+        kernel_options,
+        tuple(results),
+    )
+
+
+cached_loss_rule = cached(loss_rule)

@@ -1,0 +1,89 @@
+"""The softmax family in plain NumPy, for what the kernels leave out.
+
+That is complex and longdouble input, and weighted sums whose leading terms cancel.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+
+Axes = tuple[int, ...]
+
+
+def logits(x: Array, bias: Array | None, where: Any, scale: float, dtype: Any) -> Array:
+    """Return z as a new array, with -inf for absent entries."""
+    z = x.astype(dtype)
+    if scale != 1:
+        z *= scale
+    if bias is not None:
+        z += bias
+    if where is not None:
+        np.copyto(z, -np.inf, where=~where)
+    return z
+
+
+def _shifted_log_sum(z: Array, b: Any, axes: Axes) -> tuple[Array, Array, Array]:
+    """Return (m, log|S|, sign of S) for S = sum(b * exp(z - m)), keeping the axes."""
+    peak = np.max(z.real, axes, keepdims=True, initial=-np.inf)
+    at_peak = (z == peak) & (peak != -np.inf)
+    terms = b * np.exp(z - np.where(peak == -np.inf, 0, peak))
+    top = np.sum(np.where(at_peak, b, 0), axes, z.dtype, keepdims=True)
+    below = np.sum(np.where(at_peak | (z.real == -np.inf), 0, terms), axes, keepdims=True)
+    total = top + below
+    size = np.abs(total)
+    # log1p of |total|**2 - 1 keeps a small `below` beside a top of size 1.
+    excess = (np.abs(top) ** 2 - 1) + (below.conj() * (2 * top + below)).real
+    log_size = np.where(np.abs(excess) < 0.5, np.log1p(excess) / 2, np.log(size))
+    return (
+        peak,
+        log_size,
+        np.where(size == 0, 0, total / size if z.dtype.kind == "c" else np.sign(total)),
+    )
+
+
+@np.errstate(all="ignore")
+def softmax(z: Array, where: Array | None, axes: Axes, log: bool) -> Array:
+    """Overwrite z with its softmax or log_softmax."""
+    peak, log_size, sign = _shifted_log_sum(z, 1, axes)
+    z -= np.where(np.isfinite(peak), peak, np.nan)
+    if log:
+        z -= log_size + 1j * np.angle(sign) if z.dtype.kind == "c" else log_size
+    else:
+        np.exp(z, out=z)
+        z /= np.sum(z, axes, keepdims=True)
+    if where is not None:
+        np.copyto(z, -np.inf if log else 0, where=~where)
+    return z
+
+
+@np.errstate(all="ignore")
+def logsumexp(z: Array, b: Array | None, axes: Axes) -> tuple[Array, Array]:
+    """Return log|sum(b * exp(z))| and the sum's sign, keeping the axes."""
+    if b is not None:
+        z = np.where(b == 0, -np.inf, z)
+    peak, log_size, sign = _shifted_log_sum(z, 1 if b is None else b, axes)
+    return peak + log_size, sign
+
+
+@np.errstate(all="ignore")
+def cancelling_logsumexp(z: Array, b: Array) -> tuple[Array, Array]:
+    """As `logsumexp` for each row of two matrices, however the weights cancel or differ in size.
+
+    The weights of equal entries are added first, and then move into the exponent.
+    """
+    order = np.argsort(z, axis=1)
+    z, b = np.take_along_axis(z, order, 1), np.take_along_axis(b, order, 1)
+    starts = np.ones(z.shape, bool)
+    starts[:, 1:] = z[:, 1:] != z[:, :-1]
+    weights = np.zeros_like(z)
+    shrink = np.where(np.abs(b).max(axis=1, keepdims=True) > np.float64(1e280), 2.0**-40, 1.0)
+    weights[starts] = np.add.reduceat((b * shrink).ravel(), np.flatnonzero(starts))
+    weights[z == -np.inf] = 0
+    # Measured from the largest entry that is left, so that a large z keeps the weights' digits.
+    peak = np.max(z, axis=1, keepdims=True, where=weights != 0, initial=np.finfo(z.dtype).min)
+    result, sign = logsumexp((z - peak) + np.log(np.abs(weights)), np.sign(weights), (1,))
+    return (peak + result - np.log(shrink))[:, 0], sign[:, 0]
