@@ -8,6 +8,8 @@
 #include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__x86_64__)
+#include <emmintrin.h>
 #endif
 
 #define XO_INLINE static inline __attribute__((always_inline))
@@ -181,6 +183,64 @@ template <bool MAX, int S = LANES / 2> XO_INLINE Vec reduce_each(Vec* v) {
         }
         return reduce_each<MAX, S / 2>(v);
     }
+}
+
+// Lane i of the result is lane order[i] of a; `order` holds integers below LANES.
+XO_INLINE Vec permute(Vec a, Vec order) {
+#if defined(__clang__)
+    Raw picked;
+    XO_UNROLL for (int i = 0; i < LANES; i++) picked[i] = a.v[((Ints)order.v)[i]];
+    return picked;
+#else
+    return __builtin_shuffle(a.v, (Ints)order.v);
+#endif
+}
+XO_INLINE Vec integer_lanes(lane_int value) { return (Raw)(value + Ints{}); }
+XO_INLINE Mask integer_below(Vec a, Vec b) {
+#if defined(__AVX512F__)
+    if constexpr (LANES == 16) return {(decltype(Mask::m))_mm512_cmplt_epi32_mask((__m512i)a.v, (__m512i)b.v)};
+    else return {_mm512_cmplt_epi64_mask((__m512i)a.v, (__m512i)b.v)};
+#else
+    return {(Ints)((Ints)a.v < (Ints)b.v)};
+#endif
+}
+
+// Transpose `runs` runs of n values, both at most LANES, touching nothing else on either side.
+XO_INLINE void transpose_exactly(const real* from, ptrdiff_t from_pitch, real* to, ptrdiff_t to_pitch, ptrdiff_t runs, ptrdiff_t n) {
+    Vec v[LANES];
+    XO_UNROLL for (int i = 0; i < LANES; i++, from += from_pitch)
+        v[i] = i >= runs ? Vec(0.0) : n == LANES ? load(from) : load_first(from, n, 0.0);
+    transpose<true>(v);
+    XO_UNROLL for (int i = 0; i < LANES; i++, to += to_pitch)
+        if (i < n) runs == LANES ? store(to, v[i]) : store_first(to, runs, v[i]);
+}
+
+// Undo flush-to-zero for the rest of a task.
+XO_INLINE void keep_subnormals() {
+#if defined(__x86_64__)
+    _mm_setcsr(_mm_getcsr() & ~_MM_FLUSH_ZERO_ON);
+#endif
+}
+
+// A vector of 64-bit words, for random bits.
+constexpr int WORDS = BYTES / 8;
+typedef uint64_t Words __attribute__((vector_size(BYTES)));
+XO_INLINE Words same_words(uint64_t value) { return value + Words{}; }
+XO_INLINE Words words_from(uint64_t first) {
+    Words numbers;
+    XO_UNROLL for (int i = 0; i < WORDS; i++) numbers[i] = i;
+    return first + numbers;
+}
+XO_INLINE Words multiply_low_halves(Words a, Words b) {
+#if defined(__AVX512F__)
+    return (Words)_mm512_mul_epu32((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+    return (Words)_mm256_mul_epu32((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+    return (Words)_mm_mul_epu32((__m128i)a, (__m128i)b);
+#else
+    return (a & 0xffffffff) * (b & 0xffffffff);
+#endif
 }
 
 // Convert the leading whole groups of n halves where the CPU can, and return how many that was.

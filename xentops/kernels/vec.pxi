@@ -55,6 +55,26 @@ cdef extern from "vec.h" namespace "xo" nogil:
     void scatter_transposed "xo::move_transposed<false>" (
         real* memory, Py_ssize_t pitch, Py_ssize_t items, real* lines, Py_ssize_t step, Py_ssize_t n
     )
+    ctypedef int64_t lane_int  # as wide as `real`
+    Vec permute(Vec, Vec order)
+    Vec integer_lanes(lane_int)
+    Mask integer_below(Vec, Vec)
+    void transpose_exactly(
+        const real*, Py_ssize_t pitch, real* to, Py_ssize_t to_pitch, Py_ssize_t runs, Py_ssize_t n
+    )
+    void keep_subnormals()
+
+    enum: WORDS
+    cppclass Words:
+        Words operator^(Words)
+        Words operator&(Words)
+        Words operator|(Words)
+        Words operator>>(int)
+        Words operator<<(int)
+    Words same_words(uint64_t)
+    Words words_from(uint64_t first)
+    Words multiply_low_halves(Words, Words)
+
     Py_ssize_t widen_halves(const uint16_t*, real*, Py_ssize_t n)
     Py_ssize_t narrow_to_halves(const real*, uint16_t*, Py_ssize_t n)
 
