@@ -1,5 +1,6 @@
 """Fast, accurate softmax, logsumexp and cross-entropy for NumPy."""
 
+from . import special
 from ._runtime import get_num_threads, set_num_threads, show_config
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
@@ -20,4 +21,5 @@ __all__ = [
     "show_config",
     "softmax",
     "softmax_grad",
+    "special",
 ]

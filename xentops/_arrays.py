@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 _Error = TypeVar("_Error", bound=Exception)
+_BUILT_IN = frozenset({list, tuple, float, int, bool, np.ndarray})
 
 
 def named_error(function: str, error: _Error) -> _Error:
@@ -23,9 +25,89 @@ def is_masked(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """Convert the argument called `name`, without a copy where NumPy needs none."""
-    if is_masked(value):
-        raise TypeError(f"{name} is a masked array; fill it first, as in {name}.filled(0)")
+    if type(value) not in _BUILT_IN:
+        _refuse_unreadable(name, value)
+        if _is_from(
+            "pandas", value, "Series", "DataFrame", "Index", "Categorical", "ExtensionArray"
+        ):
+            return _from_pandas(name, value)
+        if _is_from("torch", value, "Tensor"):
+            return _from_torch(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    except TypeError as error:
+        raise TypeError(f"{name} cannot be turned into a NumPy array: {error}") from None
+
+
+def _is_from(package: str, value: object, *classes: str) -> bool:
+    """Recognise another package's classes, and their subclasses, without importing it."""
+    return any(
+        cls.__name__ in classes and cls.__module__.partition(".")[0] == package
+        for cls in type(value).__mro__
+    )
+
+
+def _refuse_unreadable(name: str, value: Any) -> None:
+    """Stop what `np.asarray` would misread, or quietly gather from elsewhere."""
+    kind = type(value)
+    if is_masked(value):
+        raise TypeError(f"{name} is a masked array; fill it first, as in {name}.filled(0)")
+    if hasattr(kind, "todense"):
+        raise TypeError(
+            f"{name} is a sparse {kind.__name__}; make it dense first, as in {name}.todense()"
+        )
+    if hasattr(kind, "to_dask_array"):
+        raise TypeError(
+            f"{name} is a Dask {kind.__name__}; pass {name}.to_dask_array(lengths=True)"
+        )
+    if hasattr(kind, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
+        raise TypeError(
+            f"{name} is on a GPU, and xentops runs on the CPU; copy it first, with {name}.cpu() "
+            f"in PyTorch, {name}.get() in CuPy or jax.device_get({name})"
+        )
+
+
+def _from_torch(name: str, tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.device.type != "cpu":
+        raise TypeError(
+            f"{name} is on the device {tensor.device}, and xentops runs on the CPU; "
+            f"pass {name}.cpu()"
+        )
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name} is a sparse tensor; pass {name}.to_dense()")
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy(force=True)  # detaches
+    try:
+        from ml_dtypes import bfloat16
+    except ImportError:
+        raise TypeError(
+            f"{name} is a bfloat16 tensor, which NumPy lacks; install ml_dtypes, or pass "
+            f"{name}.float()"
+        ) from None
+    return tensor.detach().view(torch.int16).numpy().view(bfloat16)
+
+
+def _from_pandas(name: str, table: Any) -> Array:
+    """NumPy would make objects of nullable and mixed columns, and NaN of missing values."""
+    dtypes = set(table.dtypes) if table.ndim == 2 else {table.dtype}
+    if len(dtypes) <= 1 and all(isinstance(d, np.dtype) and d.kind != "O" for d in dtypes):
+        return table.to_numpy()
+    frame = sys.modules["pandas"].DataFrame(table)
+    columns = []
+    for label, column in frame.items():
+        which = f"column {label!r} of {name}" if table.ndim == 2 else name
+        if (not isinstance(column.dtype, np.dtype) or column.dtype.kind == "O") and column.hasnans:
+            raise ValueError(
+                f"{which} has a missing value at position {column.isna().argmax()}; drop such "
+                f"rows or fill them first, as in {name}.fillna(0)"
+            )
+        columns.append(np.asarray(column.infer_objects()))
+        if columns[-1].dtype.kind not in "biufc":
+            raise TypeError(
+                f"{which} has dtype {column.dtype} and does not hold numbers; turn names into "
+                "class indices first, as in series.astype('category').cat.codes"
+            )
+    return np.stack(columns).T if table.ndim == 2 else columns[0]

@@ -80,6 +80,10 @@ def _rule(
 _cached_rule = cached(_rule)
 
 
+def _real_part(dtype: DType) -> DType:
+    return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+
+
 def _infer(
     x: Any,
     bias: Any,
@@ -93,7 +97,7 @@ def _infer(
     operands = describe(bias), describe(where), describe(b)
     plan = _rule("logsumexp", x.shape, x.dtype, *operands, axis, scale, keepdims)
     spec = Spec(plan.shape, plan.dtype)
-    return (spec, spec) if return_sign else spec
+    return (Spec(plan.shape, _real_part(plan.dtype)), spec) if return_sign else spec
 
 
 def _redo_doubtful(
@@ -143,10 +147,11 @@ def _impl(
     )
     if b is not None and x.shape != full_shape:
         x = np.broadcast_to(x, full_shape)
+    log_dtype = _real_part(dtype) if return_sign else dtype
     if out is None:
-        result = new_rows(x, shape, dtype)
+        result = new_rows(x, shape, log_dtype)
     else:
-        result = writable_target("logsumexp", out, shape, dtype, (), (x, bias, where, b))
+        result = writable_target("logsumexp", out, shape, log_dtype, (), (x, bias, where, b))
     if b is None and not return_sign and precision is not None:
         KERNELS[precision].logsumexp(x, bias, where, None, result, None, bits, scale)
         return deliver(result, out)
@@ -158,6 +163,7 @@ def _impl(
     elif KERNELS[precision].logsumexp(x, bias, where, b, result, sign, bits, scale):
         _redo_doubtful(plan, (x, bias, where, b), scale, result, sign)
     if return_sign:
+        np.copyto(sign, result, where=result != result)  # inf - inf has no sign
         return deliver(result, out), deliver(sign, None)
     if dtype.kind == "c":
         result.imag = np.angle(sign)

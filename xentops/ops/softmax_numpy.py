@@ -26,31 +26,35 @@ def logits(x: Array, bias: Array | None, where: Any, scale: float, dtype: Any) -
     return z
 
 
-def _shifted_log_sum(z: Array, b: Any, axes: Axes) -> tuple[Array, Array, Array]:
-    """Return (m, log|S|, sign of S) for S = sum(b * exp(z - m)), keeping the axes."""
-    peak = np.max(z.real, axes, keepdims=True, initial=-np.inf)
-    at_peak = (z == peak) & (peak != -np.inf)
-    terms = b * np.exp(z - np.where(peak == -np.inf, 0, peak))
+def peak_of(z: Array, axes: Axes) -> Array:
+    """Return each row's entry of largest real part, keeping the axes."""
+    return np.max(z, axes, keepdims=True, initial=-np.inf)
+
+
+def _shifted_log_sum(z: Array, b: Any, peak: Array, axes: Axes) -> tuple[Array, Array]:
+    """Return log|S| and the sign of S, for S = sum(b * exp(z - peak)), keeping the axes."""
+    present = z.real != -np.inf
+    at_peak = (z == peak) & present
     top = np.sum(np.where(at_peak, b, 0), axes, z.dtype, keepdims=True)
-    below = np.sum(np.where(at_peak | (z.real == -np.inf), 0, terms), axes, keepdims=True)
+    lower = present & ~at_peak
+    if z.dtype.kind == "c":  # an infinite peak would make NaN of the others' phases
+        lower &= ~(np.isfinite(z) & (peak.real == np.inf))
+    below = np.sum(np.where(lower, b * np.exp(z - peak), 0), axes, keepdims=True)
     total = top + below
     size = np.abs(total)
     # log1p of |total|**2 - 1 keeps a small `below` beside a top of size 1.
     excess = (np.abs(top) ** 2 - 1) + (below.conj() * (2 * top + below)).real
     log_size = np.where(np.abs(excess) < 0.5, np.log1p(excess) / 2, np.log(size))
-    return (
-        peak,
-        log_size,
-        np.where(size == 0, 0, total / size if z.dtype.kind == "c" else np.sign(total)),
-    )
+    return log_size, np.where(size == 0, 0, total / size) if z.dtype.kind == "c" else np.sign(total)
 
 
 @np.errstate(all="ignore")
 def softmax(z: Array, where: Array | None, axes: Axes, log: bool) -> Array:
     """Overwrite z with its softmax or log_softmax."""
-    peak, log_size, sign = _shifted_log_sum(z, 1, axes)
+    peak = peak_of(z, axes)
     z -= np.where(np.isfinite(peak), peak, np.nan)
     if log:
+        log_size, sign = _shifted_log_sum(z, 1, np.zeros_like(peak), axes)
         z -= log_size + 1j * np.angle(sign) if z.dtype.kind == "c" else log_size
     else:
         np.exp(z, out=z)
@@ -62,11 +66,15 @@ def softmax(z: Array, where: Array | None, axes: Axes, log: bool) -> Array:
 
 @np.errstate(all="ignore")
 def logsumexp(z: Array, b: Array | None, axes: Axes) -> tuple[Array, Array]:
-    """Return log|sum(b * exp(z))| and the sum's sign, keeping the axes."""
+    """Return log|sum(b * exp(z))|, which is real, and the sum's sign, keeping the axes."""
     if b is not None:
         z = np.where(b == 0, -np.inf, z)
-    peak, log_size, sign = _shifted_log_sum(z, 1 if b is None else b, axes)
-    return peak + log_size, sign
+    peak = peak_of(z, axes)
+    log_size, sign = _shifted_log_sum(z, 1 if b is None else b, peak, axes)
+    result = peak.real + log_size
+    if z.dtype.kind == "c":
+        sign = np.where(sign == 0, 0, sign * np.exp(1j * peak.imag))
+    return result, np.where(np.isnan(result), np.nan, sign)
 
 
 @np.errstate(all="ignore")
