@@ -2,6 +2,7 @@
 
 from . import special
 from ._runtime import get_num_threads, set_num_threads, show_config
+from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
@@ -14,6 +15,8 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_and_grad",
     "get_num_threads",
+    "linear_cross_entropy",
+    "linear_cross_entropy_and_grad",
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",

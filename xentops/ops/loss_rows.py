@@ -5,6 +5,7 @@ Rows are weighed once, so the logits may then come whole or in chunks.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -129,13 +130,15 @@ class Rows:
 
     def chunk(self, chunk: tuple[slice, ...]) -> Rows:
         """Return the rows in a slice of the logits, with the divisor of all."""
+        return self.select(lambda array: chunk_of(array, chunk))
+
+    def select(self, pick: Callable[[Any], Any]) -> Rows:
+        """Return the rows that `pick` takes from each optional array that matches the logits."""
         part = object.__new__(Rows)
         part.plan, part.class_weight = self.plan, self.class_weight
         part.divisor, part.factor = self.divisor, self.factor
         labels = self.labels if self.plan.dense else self.labels.reshape(self.plan.kept_shape)
-        part.labels, part.weights, part.upstream = (
-            chunk_of(array, chunk) for array in (labels, self.weights, self.upstream)
-        )
+        part.labels, part.weights, part.upstream = map(pick, (labels, self.weights, self.upstream))
         return part
 
     def run(

@@ -1,0 +1,212 @@
+"""Cross-entropy of a linear layer's logits, which are never all held."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._arrays import Array
+from .._op import Expr, Op, Spec
+from ._common import accept, accept_logits, accept_optional, deliver, describe
+from .linear_chunks import ChunkedRun, run_whole
+from .linear_rules import GRADIENTS, cached_linear_rule, function_name, linear_rule
+from .loss import group_gradients
+from .loss_rows import INT64, Rows
+from .loss_rules import LossOptions, gradient_names, loss_options
+
+INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
+_FACTORS = ("x", "w")
+_PLAIN = frozenset({np.ndarray, type(None)})
+
+
+def _infer(
+    x: Any, w: Any, labels: Any, *optional: Any, options: LossOptions, wrt: tuple[str, ...]
+) -> tuple[Spec, ...]:
+    required = x.shape, x.dtype, w.shape, w.dtype, labels.shape, labels.dtype
+    return linear_rule(*required, tuple(map(describe, optional)), options, wrt).results
+
+
+@np.errstate(all="ignore")
+def _impl(
+    x: Array,
+    w: Array,
+    labels: Array,
+    sample_weight: Array | None,
+    class_weight: Array | None,
+    bias: Array | None,
+    where: Array | None,
+    upstream: Array | None,
+    options: LossOptions,
+    wrt: tuple[str, ...],
+) -> tuple[Any, ...]:
+    optional = None
+    if not (sample_weight is class_weight is bias is where is upstream is None):
+        optional = tuple(map(describe, (sample_weight, class_weight, bias, where, upstream)))
+    plan = cached_linear_rule(
+        x.shape, x.dtype, w.shape, w.dtype, labels.shape, labels.dtype, optional, options, wrt
+    )
+    loss_plan = plan.loss
+    rows = Rows(loss_plan, labels, sample_weight, class_weight, upstream)
+    losses = plain_losses = argmax = None
+    if options.reduction == "none":
+        losses = np.zeros(loss_plan.row_shape, loss_plan.loss_dtype)
+    if "sample_weight" in wrt:
+        plain_losses = np.zeros(loss_plan.row_shape, loss_plan.loss_dtype)
+    if options.return_argmax:
+        argmax = np.empty(loss_plan.row_shape, INT64)
+
+    call = plan, rows, x, w, bias, where, (losses, plain_losses, argmax)
+    loss, gradients = (plan.small and run_whole(*call)) or ChunkedRun(*call).run()
+    if plain_losses is not None and sample_weight is not None:
+        gradients["sample_weight"] = rows.weight_gradient(
+            plain_losses.reshape(loss_plan.kept_shape), loss, rows.label_mass(), sample_weight.shape
+        )
+    results = [loss_plan.loss_dtype.type(loss) if losses is None else deliver(losses, None)]
+    for name in wrt:
+        results.append(deliver(gradients[name], None))
+    if argmax is not None:
+        results.append(deliver(argmax, None))
+    return tuple(results)
+
+
+LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl)
+
+
+def _dispatch(
+    arrays: tuple[Any, ...], options: tuple[Any, ...], wrt: tuple[str, ...]
+) -> tuple[Any, ...]:
+    """`options` are those of `LossOptions` after the axis."""
+    function = function_name(wrt)
+    x, w, labels = arrays[:3]
+    plain = type(x) is type(w) is type(labels) is np.ndarray and type(options[3]) is float
+    if plain and _PLAIN.issuperset(map(type, arrays)):
+        return _impl(*arrays, loss_options(function, -1, *options), wrt)  # type: ignore[call-arg]
+    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[3], None)
+    if wrt and isinstance(options[3], Expr):
+        raise TypeError(
+            f"{function}: scale is lazy; use xo.gradients on linear_cross_entropy instead"
+        )
+    named = zip(INPUTS[3:], arrays[3:], strict=True)
+    return LINEAR_CROSS_ENTROPY(
+        x,
+        accept(function, "w", w),
+        accept(function, "labels", labels),
+        *(accept_optional(function, name, value) for name, value in named),
+        options=loss_options(function, -1, *options[:3], scale, *options[4:]),
+        wrt=wrt,
+    )
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: ArrayLike,
+    *,
+    reduction: str = "mean",
+    sample_weight: ArrayLike | None = None,
+    class_weight: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    scale: float = 1.0,
+    bias: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_argmax: bool = False,
+) -> Any:
+    """Return ``cross_entropy(x @ w.T, labels, ...)`` without holding all the logits.
+
+    The logits are made and used in chunks of rows, within 128 MiB. Rows that are ignored or have
+    zero weight are not multiplied.
+
+    Parameters
+    ----------
+    x : array_like, shape (..., D)
+        The features of each row.
+    w : array_like, shape (C, D)
+        One row of weights per class. Pass a (D, C) matrix as ``w.T``, which costs nothing. Half
+        precision is converted block by block.
+    labels : array_like
+        Class indices of shape (...), or dense targets of shape (..., C).
+    bias : array_like, optional
+        Added to the logits after `scale`; usually of shape (C,).
+    reduction, sample_weight, and the other options
+        As for `cross_entropy`, with the classes last.
+
+    Returns
+    -------
+    loss : scalar or ndarray
+        float32 if ``x @ w.T`` is float32 or half precision, otherwise float64.
+    argmax : ndarray
+        Only with `return_argmax`.
+
+    Examples
+    --------
+    >>> x, w = np.eye(2), np.log([[1.0, 1.0], [1.0, 3.0]])
+    >>> np.exp(-xo.linear_cross_entropy(x, w, [0, 1], reduction="none"))
+    array([0.5 , 0.75])
+    """
+    results = _dispatch(
+        (x, w, labels, sample_weight, class_weight, bias, where, None),
+        (reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
+        (),
+    )
+    return results if return_argmax else results[0]
+
+
+def linear_cross_entropy_and_grad(
+    x: ArrayLike,
+    w: ArrayLike,
+    labels: ArrayLike,
+    *,
+    wrt: str | Sequence[str] = _FACTORS,
+    upstream: ArrayLike | None = None,
+    reduction: str = "mean",
+    sample_weight: ArrayLike | None = None,
+    class_weight: ArrayLike | None = None,
+    label_smoothing: float = 0.0,
+    ignore_index: int | None = None,
+    scale: float = 1.0,
+    bias: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    return_argmax: bool = False,
+) -> tuple[Any, ...]:
+    """Return `linear_cross_entropy` and its gradients, from one product each.
+
+    Parameters
+    ----------
+    wrt : {"x", "w", "bias", "sample_weight"}, or a tuple of them
+        What to differentiate by.
+    upstream : array_like, optional
+        The gradients are those of ``sum(upstream * loss)``. A scalar, or for the reduction "none"
+        an array shaped like a `sample_weight`.
+    x, w, labels, and the other options
+        As for `linear_cross_entropy`.
+
+    Returns
+    -------
+    loss : scalar or ndarray
+    grad : ndarray, or a tuple of them if `wrt` is one
+        Each in the shape of its argument. Those for floating `x` and `w` keep their dtype.
+    argmax : ndarray
+        Only with `return_argmax`.
+
+    Examples
+    --------
+    >>> loss, (dx, dw) = xo.linear_cross_entropy_and_grad([[1.0, 2.0]], np.zeros((2, 2)), [1])
+    >>> dw
+    array([[ 0.5,  1. ],
+           [-0.5, -1. ]])
+    """
+    names = _FACTORS if wrt is _FACTORS else gradient_names(function_name(_FACTORS), wrt, GRADIENTS)
+    results = _dispatch(
+        (x, w, labels, sample_weight, class_weight, bias, where, upstream),
+        (reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
+        names,
+    )
+    return results if isinstance(wrt, str) else group_gradients(results, len(names))

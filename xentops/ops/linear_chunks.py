@@ -1,0 +1,193 @@
+"""Run a linear cross-entropy: logits, loss and gradients for one chunk of rows after another.
+
+The loss kernel turns a chunk's logits into their gradient in place. Every chunk reads all of w and
+adds to all of its gradient, so chunks are as tall as BLAS needs to hide that, memory permitting.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._arrays import Array
+from ._common import FLOAT64, sum_to_shape
+from .linear_products import (
+    Products,
+    WeightGradient,
+    convert,
+    is_column_major,
+    is_spoiled,
+    shaped_like,
+    suits_blas,
+)
+from .linear_rows import Chunk, chunks, is_shared, split_rows
+from .linear_rules import LinearPlan
+from .loss_rows import Rows
+
+CHUNK_BYTES = 104 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
+SPARE_BYTES = 76 << 20  # the most of it that goes to summing a narrow gradient for w
+CACHED_BYTES = 2 << 20  # short rows come in chunks that stay in cache between the products
+TALL = 512  # rows that bring BLAS to full speed
+EXACT_BIAS = 1 << 18  # the largest bias whose gradient is summed in float64
+
+Gradients = dict[str, Array]
+
+
+def run_whole(
+    plan: LinearPlan,
+    rows: Rows,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    where: Array | None,
+    per_row: Sequence[Array | None],
+) -> tuple[float, Gradients] | None:
+    """Do a small, plain call with the least overhead. Return None if it needs the general way."""
+    wrt, flat, scale = plan.gradients, x.ndim == 2, plan.loss.options.scale
+    if not (flat or x.flags.c_contiguous):
+        return None
+    matrix = x if flat else x.reshape(-1, x.shape[-1])
+    dz = matrix.dot(w.T)
+    logits = dz if flat else dz.reshape(*x.shape[:-1], len(w))
+    loss = rows.run(logits, bias, where, logits if wrt else None, 1.0, *per_row)
+    gradients: Gradients = {}
+    if not wrt:
+        return loss, gradients
+    if bias is not None and "bias" in wrt:
+        gradients["bias"] = sum_to_shape(logits, bias.shape)
+    if scale != 1:
+        dz *= scale
+    if "x" in wrt:
+        dx = w.T.dot(dz.T).T if is_column_major(x) else dz.dot(w)
+        if is_spoiled(dx):
+            return None
+        gradients["x"] = dx if flat else dx.reshape(x.shape)
+    if "w" in wrt:
+        dw = gradients["w"] = matrix.T.dot(dz).T if is_column_major(w) else dz.T.dot(matrix)
+        if is_spoiled(dw):
+            return None
+    return loss, gradients
+
+
+class ChunkedRun:
+    """One call. `per_row` holds the arrays that `Rows.run` fills, zeroed and in the row shape."""
+
+    def __init__(
+        self,
+        plan: LinearPlan,
+        rows: Rows,
+        x: Array,
+        w: Array,
+        bias: Array | None,
+        where: Array | None,
+        per_row: Sequence[Array | None],
+    ) -> None:
+        self.plan, self.rows, self.x, self.bias, self.where = plan, rows, x, bias, where
+        self.per_row = [array if array is None else array[..., None] for array in per_row]
+        self.dtype = dtype = plan.loss.loss_dtype
+        self.products = Products(w, dtype)
+        wrt = plan.gradients
+        self.dx = self.dw = self.dbias = None
+        if "x" in wrt:
+            self.dx = np.zeros(x.shape, wrt["x"].dtype, "F" if is_column_major(x) else "C")
+        if "w" in wrt:
+            self.dw = WeightGradient(w, wrt["w"].dtype, dtype, SPARE_BYTES)
+        if bias is not None and "bias" in wrt:
+            self.dbias = np.zeros(bias.shape, FLOAT64 if bias.size <= EXACT_BIAS else dtype)
+        self.trained, self.scored = split_rows(
+            rows, bool(wrt.keys() - {"sample_weight"}), "sample_weight" in wrt
+        )
+        self.height = self._height()
+        tallest = min(self.height, max(len(self.trained), len(self.scored)))
+        self.logits = np.empty((tallest, len(w)), dtype)
+
+    def _height(self) -> int:
+        """Return the most rows in a chunk."""
+        x, plan, itemsize = self.x, self.plan.loss, self.dtype.itemsize
+        in_use = (plan.classes + x.shape[-1] + 1) * itemsize
+        # At worst a row of x is gathered and converted, and one of its gradient summed.
+        held = in_use + x.shape[-1] * (x.itemsize + 2 * itemsize)
+        for array in (self.rows.labels if plan.dense else None, self.bias, self.where):
+            if array is not None and not is_shared(array):
+                held += array.shape[-1] * array.itemsize
+        if self.dbias is not None and not is_shared(self.dbias):
+            held += self.dbias.shape[-1] * (itemsize + 2 * self.dbias.itemsize)
+        room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
+        return max(min(room // held, max(CACHED_BYTES // in_use, TALL)), 1)
+
+    def run(self) -> tuple[float, Gradients]:
+        """Return the reduced loss, and the gradients but the one for the sample weights."""
+        row_shape = self.plan.loss.row_shape
+        loss = 0.0
+        for chunk in chunks(row_shape, self.scored, self.height):
+            loss += self._score(chunk, self._inputs(chunk), backward=False)[0]
+        gradients = {}
+        if self.dw is None:
+            loss += self._train(None, first_pass=True)
+        else:
+            losses = [
+                self._train(panel, first_pass=i == 0) for i, panel in enumerate(self.dw.panels())
+            ]
+            loss += losses[0]
+            gradients["w"] = self.dw.result()
+        if self.dx is not None:
+            gradients["x"] = self.dx
+        if self.dbias is not None:
+            gradients["bias"] = self.dbias.astype(self.plan.loss.dtype, copy=False)
+        return loss, gradients
+
+    def _inputs(self, chunk: Chunk) -> Array:
+        x = chunk.matrix(self.x)
+        if suits_blas(x, self.dtype):
+            return x
+        return convert(x, shaped_like(np.empty(x.size, self.dtype), x), widening=True)
+
+    def _score(self, chunk: Chunk, x: Array, *, backward: bool) -> tuple[float, Array]:
+        """Return the chunk's share of the loss, and if `backward` the gradient for z."""
+        dz = self.logits[: len(x)]
+        self.products.logits(x, dz)
+        logits = chunk.with_rank(dz)
+        outputs = [a if a is None else np.empty((len(x), 1), a.dtype) for a in self.per_row]
+        loss = self.rows.select(chunk.operand).run(
+            logits,
+            chunk.operand(self.bias),
+            chunk.operand(self.where),
+            logits if backward else None,
+            1.0,
+            *(a if a is None else chunk.with_rank(a) for a in outputs),
+        )
+        for array, values in zip(self.per_row, outputs, strict=True):
+            if array is not None and values is not None:
+                chunk.put(array, values)
+        return loss, dz
+
+    def _train(self, panel: tuple[slice, slice, Array] | None, *, first_pass: bool) -> float:
+        """Sum a panel of the gradient for w. The first pass also gives the other gradients."""
+        loss, scale = 0.0, self.plan.loss.options.scale
+        for i, chunk in enumerate(chunks(self.plan.loss.row_shape, self.trained, self.height)):
+            x = self._inputs(chunk)
+            share, dz = self._score(chunk, x, backward=True)
+            loss += share
+            if panel:
+                classes, features, total = panel
+                self.products.add_w_gradient(dz[:, classes], x[:, features], total, first=i == 0)
+            if first_pass and self.dbias is not None:
+                chunk.add(self.dbias, dz)
+            if first_pass and self.dx is not None:
+                self._put_x_gradient(chunk, dz, self.dx)
+            del x  # before the next chunk's is made
+        if panel and not len(self.trained):
+            panel[2].fill(0)
+        elif panel and scale != 1:
+            np.multiply(panel[2], scale, out=panel[2])
+        return loss
+
+    def _put_x_gradient(self, chunk: Chunk, dz: Array, dx: Array) -> None:
+        in_place = chunk.view(dx) if dx.dtype == self.dtype else None
+        values = np.empty((len(dz), dx.shape[-1]), self.dtype) if in_place is None else in_place
+        self.products.x_gradient(dz, values)
+        if self.plan.loss.options.scale != 1:
+            values *= self.plan.loss.options.scale
+        if in_place is None:
+            chunk.put(dx, values)

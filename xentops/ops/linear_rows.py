@@ -1,0 +1,130 @@
+"""Which rows of a linear cross-entropy need matrix products, and how to reach a chunk of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .._arrays import Array
+from ..shape import Shape
+from ._common import sum_to_shape
+from .loss_rows import Rows
+
+# Rows by their positions in C order.
+RowSet: TypeAlias = range | Array
+
+GATHER_COST = 32  # copying a row out and back costs about as much as this many classes
+
+
+def is_shared(array: Array) -> bool:
+    """Tell whether all rows see the same values of an array that broadcasts over them."""
+    return all(size == 1 for size in array.shape[:-1])
+
+
+def _needs(rows: Rows, plain_losses: bool) -> tuple[Any, Any]:
+    """Tell which rows have a gradient, and which a result. Both broadcast to the kept shape."""
+    plan, options = rows.plan, rows.plan.options
+    labelled: Any = True
+    if plan.dense:
+        pass
+    elif rows.class_weight is not None and not (options.label_smoothing or options.z_loss):
+        labelled = rows.label_mass() != 0
+    elif options.ignore_index is not None:
+        labelled = rows.labels.reshape(plan.kept_shape) != options.ignore_index
+    weighted = labelled if rows.weights is None else labelled & (rows.weights != 0)
+    scored = True if options.return_argmax else labelled if plain_losses else weighted
+    return weighted & (rows.loss_factors() != 0), scored
+
+
+def split_rows(rows: Rows, backward: bool, plain_losses: bool) -> list[RowSet]:
+    """Return the rows to multiply forwards and backwards, and those to multiply only forwards.
+
+    The kernel gives weightless rows zeros in any case, so they stay in unless leaving them out
+    saves more than gathering the others costs.
+    """
+    plan = rows.plan
+    count = math.prod(plan.row_shape)
+    sets: list[RowSet] = [range(count), range(0)] if backward else [range(0), range(count)]
+    if plan.classes <= GATHER_COST:
+        return sets
+    trained, scored = (
+        np.broadcast_to(need, plan.kept_shape) for need in _needs(rows, plain_losses)
+    )
+    gathered = np.count_nonzero(trained if backward else scored)
+    if (count - gathered) * plan.classes <= gathered * GATHER_COST:
+        return sets
+    if not backward:
+        return [range(0), np.flatnonzero(scored)]
+    return [np.flatnonzero(trained), np.flatnonzero(scored & ~trained)]
+
+
+class Chunk:
+    """Some rows. It reads and writes them in arrays of shape (..., K) that broadcast over rows."""
+
+    def __init__(self, row_shape: Shape, positions: RowSet) -> None:
+        self.row_shape, self.positions = row_shape, positions
+
+    def _coordinates(self) -> tuple[Array, ...]:
+        rows = self.positions
+        flat = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        return np.unravel_index(flat, self.row_shape)
+
+    def _locate(self, array: Array) -> tuple[Array, Any]:
+        """Return an array and the index that gives these rows of it as a matrix."""
+        positions, shape = self.positions, (*self.row_shape, array.shape[-1])
+        if array.shape != shape:
+            array = np.broadcast_to(array, shape)
+        if array.ndim > 2 and not array.flags.c_contiguous:  # no reshape could merge its axes
+            return array, self._coordinates()
+        index = slice(positions.start, positions.stop) if type(positions) is range else positions
+        return array.reshape(math.prod(self.row_shape), shape[-1]), index
+
+    def matrix(self, array: Array) -> Array:
+        """Return these rows, as a view where they form one."""
+        source, index = self._locate(array)
+        return source[index]
+
+    def view(self, array: Array) -> Array | None:
+        """Return these rows if they form a view."""
+        source, index = self._locate(array)
+        return source[index] if type(index) is slice else None
+
+    def put(self, array: Array, values: Array) -> None:
+        target, index = self._locate(array)
+        target[index] = values
+
+    def with_rank(self, matrix: Array) -> Array:
+        """Give a matrix of these rows the rank of the logits, as the loss expects."""
+        rank = len(self.row_shape) + 1
+        return matrix.reshape(((1,) * rank + matrix.shape)[-rank:])
+
+    def operand(self, array: Array | None) -> Array | None:
+        """Return these rows of an optional argument of the loss."""
+        return array if array is None or is_shared(array) else self.with_rank(self.matrix(array))
+
+    def add(self, total: Array, values: Array) -> None:
+        """Add each row of `values` to the row of `total` that it was broadcast from."""
+        width = total.shape[-1] if total.ndim else 1
+        if is_shared(total):
+            total += sum_to_shape(values, (width,)).reshape(total.shape)
+            return
+        if width == 1:
+            values = sum_to_shape(values, (len(values), 1))
+        lines = total.shape[:-1]
+        owners = np.ravel_multi_index(self._coordinates()[-len(lines) :], lines, mode="clip")
+        order = np.argsort(owners, kind="stable")
+        owners, starts = np.unique(owners[order], return_index=True)
+        total.reshape(math.prod(lines), width)[owners] += np.add.reduceat(
+            values[order], starts, dtype=total.dtype
+        )
+
+
+def chunks(row_shape: Shape, positions: RowSet, most: int) -> Iterator[Chunk]:
+    """Cut rows into the fewest chunks of at most `most`, evenly."""
+    count = -(-len(positions) // most)
+    for i in range(count):
+        start, stop = len(positions) * i // count, len(positions) * (i + 1) // count
+        yield Chunk(row_shape, positions[start:stop])

@@ -1,0 +1,80 @@
+"""The shape rule of linear cross-entropy."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from .._op import Spec
+from ..shape import Shape, ShapeError, same_shape
+from ._common import FLOAT32, Described, DType, cached, names_errors, result_dtype
+from .loss_rules import LossOptions, LossPlan, loss_rule
+
+GRADIENTS = ("x", "w", "bias", "sample_weight")
+SMALL = 1 << 18  # values in x, w and the logits together
+
+
+class LinearPlan(NamedTuple):
+    """What the shapes, dtypes and options of a call decide."""
+
+    loss: LossPlan  # for the logits, which are never whole
+    gradients: dict[str, Spec]
+    results: tuple[Spec, ...]
+    small: bool  # needs neither chunks nor conversions
+
+
+def function_name(wrt: tuple[str, ...]) -> str:
+    return "linear_cross_entropy_and_grad" if wrt else "linear_cross_entropy"
+
+
+@names_errors
+def _logits(_function: str, x: Spec, w: Spec) -> Spec:
+    """Return what ``x @ w.T`` would be."""
+    dtypes = result_dtype("x", x.dtype), result_dtype("w", w.dtype)
+    if not x.shape:
+        raise ShapeError("x has shape (); it must be (..., features)")
+    features = x.shape[-1]
+    if len(w.shape) != 2 or not same_shape(w.shape[1:], (features,)):
+        transposed = len(w.shape) == 2 and w.shape[0] == features
+        raise ShapeError(
+            f"w has shape {w.shape}; for x of shape {x.shape} it must be (classes, {features})"
+            + (": pass w.T, which costs nothing" if transposed else "")
+        )
+    try:
+        dtype = np.promote_types(x.dtype, w.dtype)
+    except TypeError:  # bfloat16 has no common dtype with float16 or the wider integers
+        dtype = max(*dtypes, FLOAT32, key=lambda each: each.itemsize)
+    return Spec((*x.shape[:-1], w.shape[0]), dtype)
+
+
+def linear_rule(
+    x_shape: Shape,
+    x_dtype: DType,
+    w_shape: Shape,
+    w_dtype: DType,
+    label_shape: Shape,
+    label_dtype: DType,
+    optional: tuple[Described, ...] | None,
+    options: LossOptions,
+    wrt: tuple[str, ...],
+) -> LinearPlan:
+    """Check a call. `optional` is as for `loss_rule`."""
+    function = function_name(wrt)
+    factors = {"x": Spec(x_shape, x_dtype), "w": Spec(w_shape, w_dtype)}
+    logits = _logits(function, *factors.values())
+    loss_wrt = tuple("logits" if name in factors else name for name in wrt)
+    loss = loss_rule(function, *logits, label_shape, label_dtype, optional, options, loss_wrt)
+    gradients = dict(zip(wrt, loss.results[1:], strict=False))
+    for name, (shape, dtype) in factors.items():
+        if name in wrt:
+            own = loss.dtype if dtype.kind in "biu" else result_dtype(name, dtype)
+            gradients[name] = Spec(shape, own)
+    results = loss.results[0], *(gradients[name] for name in wrt), *loss.results[1 + len(wrt) :]
+    sizes = [math.prod(shape) for shape in (x_shape, w_shape, logits.shape)]
+    small = all(type(size) is int and size for size in sizes) and sum(sizes) <= SMALL
+    return LinearPlan(loss, gradients, results, small and x_dtype == w_dtype == loss.loss_dtype)
+
+
+cached_linear_rule = cached(linear_rule)
