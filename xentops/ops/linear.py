@@ -66,7 +66,8 @@ def _impl(
         )
     results = [loss_plan.loss_dtype.type(loss) if losses is None else deliver(losses, None)]
     for name in wrt:
-        results.append(deliver(gradients[name], None))
+        gradient = gradients[name]
+        results.append(gradient if gradient.ndim else gradient[()])
     if argmax is not None:
         results.append(deliver(argmax, None))
     return tuple(results)
@@ -80,9 +81,10 @@ def _dispatch(
 ) -> tuple[Any, ...]:
     """`options` are those of `LossOptions` after the axis."""
     function = function_name(wrt)
-    x, w, labels = arrays[:3]
+    x, w, labels, sample_weight, class_weight, bias, where, upstream = arrays
     plain = type(x) is type(w) is type(labels) is np.ndarray and type(options[3]) is float
-    if plain and _PLAIN.issuperset(map(type, arrays)):
+    bare = sample_weight is class_weight is bias is where is upstream is None
+    if plain and (bare or _PLAIN.issuperset(map(type, arrays))):
         return _impl(*arrays, loss_options(function, -1, *options), wrt)  # type: ignore[call-arg]
     x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[3], None)
     if wrt and isinstance(options[3], Expr):

@@ -7,6 +7,7 @@ adds to all of its gradient, so chunks are as tall as BLAS needs to hide that, m
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from .linear_products import (
     is_spoiled,
     shaped_like,
     suits_blas,
+    w_product,
 )
 from .linear_rows import Chunk, chunks, is_shared, split_rows
 from .linear_rules import LinearPlan
@@ -27,7 +29,7 @@ from .loss_rows import Rows
 
 CHUNK_BYTES = 104 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
 SPARE_BYTES = 76 << 20  # the most of it that goes to summing a narrow gradient for w
-CACHED_BYTES = 2 << 20  # short rows come in chunks that stay in cache between the products
+CACHED_BYTES = 16 << 20  # of short rows: enough for BLAS's threads, and the last cache holds it
 TALL = 512  # rows that bring BLAS to full speed
 EXACT_BIAS = 1 << 18  # the largest bias whose gradient is summed in float64
 
@@ -44,11 +46,13 @@ def run_whole(
     per_row: Sequence[Array | None],
 ) -> tuple[float, Gradients] | None:
     """Do a small, plain call with the least overhead. Return None if it needs the general way."""
-    wrt, flat, scale = plan.gradients, x.ndim == 2, plan.loss.options.scale
+    wrt, flat = plan.gradients, x.ndim == 2
     if not (flat or x.flags.c_contiguous):
         return None
     matrix = x if flat else x.reshape(-1, x.shape[-1])
-    dz = matrix.dot(w.T)
+    # `dot` starts sooner, but clears its result first.
+    multiply: Any = np.ndarray.dot if plan.tiny else np.matmul
+    dz = multiply(matrix, w.T)
     logits = dz if flat else dz.reshape(*x.shape[:-1], len(w))
     loss = rows.run(logits, bias, where, logits if wrt else None, 1.0, *per_row)
     gradients: Gradients = {}
@@ -56,17 +60,21 @@ def run_whole(
         return loss, gradients
     if bias is not None and "bias" in wrt:
         gradients["bias"] = sum_to_shape(logits, bias.shape)
-    if scale != 1:
-        dz *= scale
+    if plan.loss.options.scale != 1:
+        dz *= plan.loss.options.scale
+    if "w" in wrt:
+        if is_column_major(w):
+            dw = multiply(matrix.T, dz).T
+        else:
+            dw = multiply(dz.T, matrix) if plan.tiny else w_product(dz, matrix, np.empty_like(w))
+        if plan.cancels and is_spoiled(dw):
+            return None
+        gradients["w"] = dw
     if "x" in wrt:
-        dx = w.T.dot(dz.T).T if is_column_major(x) else dz.dot(w)
-        if is_spoiled(dx):
+        dx = multiply(w.T, dz.T).T if is_column_major(x) else multiply(dz, w)
+        if plan.cancels and is_spoiled(dx):
             return None
         gradients["x"] = dx if flat else dx.reshape(x.shape)
-    if "w" in wrt:
-        dw = gradients["w"] = matrix.T.dot(dz).T if is_column_major(w) else dz.T.dot(matrix)
-        if is_spoiled(dw):
-            return None
     return loss, gradients
 
 
@@ -88,16 +96,17 @@ class ChunkedRun:
         self.dtype = dtype = plan.loss.loss_dtype
         self.products = Products(w, dtype)
         wrt = plan.gradients
+        self.trained, self.scored = split_rows(
+            rows, bool(wrt.keys() - {"sample_weight"}), "sample_weight" in wrt
+        )
         self.dx = self.dw = self.dbias = None
         if "x" in wrt:
-            self.dx = np.zeros(x.shape, wrt["x"].dtype, "F" if is_column_major(x) else "C")
+            allocate = np.empty if isinstance(self.trained, range) else np.zeros
+            self.dx = allocate(x.shape, wrt["x"].dtype, "F" if is_column_major(x) else "C")
         if "w" in wrt:
             self.dw = WeightGradient(w, wrt["w"].dtype, dtype, SPARE_BYTES)
         if bias is not None and "bias" in wrt:
             self.dbias = np.zeros(bias.shape, FLOAT64 if bias.size <= EXACT_BIAS else dtype)
-        self.trained, self.scored = split_rows(
-            rows, bool(wrt.keys() - {"sample_weight"}), "sample_weight" in wrt
-        )
         self.height = self._height()
         tallest = min(self.height, max(len(self.trained), len(self.scored)))
         self.logits = np.empty((tallest, len(w)), dtype)

@@ -17,6 +17,7 @@ from .._runtime import KERNELS
 from ._common import DType
 
 BLOCK_BYTES = 6 << 20  # of w or its gradient at a time: large for BLAS, small for the last cache
+FEW_CLASSES = 32  # up to here BLAS is faster at the transpose of the gradient for w
 
 
 def is_column_major(matrix: Array) -> bool:
@@ -52,6 +53,14 @@ def is_spoiled(product: Array) -> bool:
 
 def finite_part(values: Array) -> Array:
     return np.nan_to_num(values, posinf=0.0, neginf=0.0)
+
+
+def w_product(dz: Array, x: Array, out: Array) -> Array:
+    """out = dz.T @ x"""
+    if 2 < len(out) <= FEW_CLASSES < len(x) // 4:
+        out[...] = (x.T @ dz).T
+        return out
+    return np.matmul(dz.T, x, out=out)
 
 
 class Products:
@@ -97,10 +106,10 @@ class Products:
         for classes in [slice(0, None)] if first else self._cuts(len(total)):
             own = total[classes]
             product = own if first else shaped_like(self.scratch, own)
-            np.matmul(dz[:, classes].T, x, out=product)
+            w_product(dz[:, classes], x, product)
             if classes.start == 0 and is_spoiled(product):
                 x = finite_part(x)
-                np.matmul(dz[:, classes].T, x, out=product)
+                w_product(dz[:, classes], x, product)
             if not first:
                 own += product
 

@@ -10,10 +10,11 @@ import numpy as np
 from .._op import Spec
 from ..shape import Shape, ShapeError, same_shape
 from ._common import FLOAT32, Described, DType, cached, names_errors, result_dtype
+from .linear_rows import GATHER_COST
 from .loss_rules import LossOptions, LossPlan, loss_rule
 
 GRADIENTS = ("x", "w", "bias", "sample_weight")
-SMALL = 1 << 18  # values in x, w and the logits together
+SMALL, TINY = 1 << 22, 1 << 14  # values in x, w and the logits together
 
 
 class LinearPlan(NamedTuple):
@@ -22,7 +23,9 @@ class LinearPlan(NamedTuple):
     loss: LossPlan  # for the logits, which are never whole
     gradients: dict[str, Spec]
     results: tuple[Spec, ...]
+    cancels: bool  # rows or classes may be weightless or absent
     small: bool  # needs neither chunks nor conversions
+    tiny: bool
 
 
 def function_name(wrt: tuple[str, ...]) -> str:
@@ -72,9 +75,16 @@ def linear_rule(
             own = loss.dtype if dtype.kind in "biu" else result_dtype(name, dtype)
             gradients[name] = Spec(shape, own)
     results = loss.results[0], *(gradients[name] for name in wrt), *loss.results[1 + len(wrt) :]
+    sample_weight, class_weight, _, where, upstream = optional or (None,) * 5
+    cancels = options.ignore_index is not None or any(
+        (sample_weight, class_weight, where, upstream)
+    )
     sizes = [math.prod(shape) for shape in (x_shape, w_shape, logits.shape)]
-    small = all(type(size) is int and size for size in sizes) and sum(sizes) <= SMALL
-    return LinearPlan(loss, gradients, results, small and x_dtype == w_dtype == loss.loss_dtype)
+    values = sum(sizes) if all(type(size) is int and size for size in sizes) else math.inf
+    small = values <= SMALL and x_dtype == w_dtype == loss.loss_dtype
+    if small and cancels and loss.classes > GATHER_COST:
+        small = values <= SMALL // 16  # beyond this, skipping rows is worth a closer look
+    return LinearPlan(loss, gradients, results, cancels, small, values <= TINY)
 
 
 cached_linear_rule = cached(linear_rule)
