@@ -1,6 +1,8 @@
 """Fast, accurate softmax, logsumexp and cross-entropy for NumPy."""
 
-from . import special
+from importlib import import_module as _import_module
+
+from . import _op, special
 from ._runtime import get_num_threads, set_num_threads, show_config
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
@@ -9,6 +11,8 @@ from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
 from .shape import ShapeError
 
 __version__ = "0.1.0"
+
+_op.Op.on_dask = lambda *call: _import_module("xentops._dask").run(*call)
 
 __all__ = [
     "ShapeError",

@@ -16,6 +16,7 @@ cdef extern from "cpu.h" nogil:
     void restore_mode(unsigned)
     int omp_get_max_threads()
     int omp_get_num_procs()
+    void omp_set_num_threads(int)
 
 cdef enum:
     WORK_PER_THREAD = 65536  # less does not pay for waking a thread or releasing the GIL
@@ -52,6 +53,13 @@ cpdef int get_count() noexcept:
     if limit != openmp_default:  # changed by threadpoolctl
         count = min(count, limit)
     return min(count, omp_get_num_procs()) if follow_affinity and count > 1 else count
+
+
+def limit_calling_thread(int limit):
+    """Limit the kernels that this Python thread calls, and return its limit so far."""
+    before = omp_get_max_threads()
+    omp_set_num_threads(limit)
+    return before
 
 
 def after_fork():

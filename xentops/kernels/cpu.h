@@ -31,4 +31,5 @@ enum { HAS_OPENMP = 1 };
 enum { HAS_OPENMP = 0 };
 static inline int omp_get_max_threads() { return 1; }
 static inline int omp_get_num_procs() { return 1; }
+static inline void omp_set_num_threads(int) {}
 #endif

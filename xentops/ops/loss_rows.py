@@ -18,7 +18,8 @@ from .loss_rules import LossPlan
 INT64 = np.dtype(np.int64)
 
 
-def _reject_labels(plan: LossPlan, labels: Array) -> NoReturn:
+def reject_labels(plan: LossPlan, labels: Array, origin: Any = 0) -> NoReturn:
+    """Name the first bad index; `origin` is where `labels` starts in the user's array."""
     values = labels.astype(np.float64) if labels.dtype.kind not in "iu" else labels
     with np.errstate(invalid="ignore"):
         bad = ~((values >= 0) & (values < plan.classes) & (values % 1 == 0))
@@ -27,6 +28,7 @@ def _reject_labels(plan: LossPlan, labels: Array) -> NoReturn:
         bad &= values != ignore_index
     position = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
     value = labels[position]
+    position = tuple(np.add(position, origin).astype(int).tolist())
     advice = (
         f" (to skip such rows, pass ignore_index={value})" if value < 0 and value % 1 == 0 else ""
     )
@@ -44,7 +46,7 @@ def _as_indices(plan: LossPlan, labels: Array) -> Array:
     with np.errstate(invalid="ignore"):
         indices = labels.astype(INT64)
         if not np.array_equal(indices, labels):
-            _reject_labels(plan, labels)
+            reject_labels(plan, labels)
     return indices
 
 
@@ -94,7 +96,7 @@ class Rows:
         else:
             totals = plan.dense or self._weigh(None, None)
         if totals is None:
-            _reject_labels(plan, labels)
+            reject_labels(plan, labels)
 
     def _weigh(self, weights: Array | None, class_weight: Array | None) -> Any:
         """Return the total row weight and the rows that have any; None for a bad label."""

@@ -1,0 +1,302 @@
+"""Dask results equal the eager ones for any chunking, and no task gathers the data."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from dask.callbacks import Callback
+from dask.distributed import Client, LocalCluster
+from dask.sizeof import sizeof
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+
+import xentops as xo
+
+from . import reference
+from .strategies import (
+    DTYPES,
+    assert_close,
+    broadcastable,
+    generators,
+    random_logits,
+    random_options,
+)
+
+INF, NAN = np.inf, np.nan
+
+
+def refuse_to_compute(*_args, **_options):
+    raise AssertionError("computed while the graph was built")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_computes_unasked():
+    with dask.config.set(scheduler=refuse_to_compute):
+        yield
+
+
+def compute(results, scheduler="sync"):
+    return dask.compute(results, scheduler=scheduler)[0]
+
+
+def leaves(results):
+    return [b for a in results for b in leaves(a)] if type(results) is tuple else [results]
+
+
+def chunked(array, rng):
+    """Cut at random, into some empty chunks too."""
+    cuts = [np.sort(rng.integers(0, n + 1, rng.integers(3))) for n in array.shape]
+    chunks = [np.diff([0, *cut, n]).tolist() for cut, n in zip(cuts, array.shape, strict=True)]
+    return da.from_array(array, tuple(map(tuple, chunks)))
+
+
+def assert_as_eager(function, arguments, rng, size=10):
+    arrays = [name for name, value in arguments.items() if isinstance(value, np.ndarray)]
+    chosen = [name for name in arrays if rng.random() < 0.8] or arrays[:1]
+    lazy = function(**arguments | {name: chunked(arguments[name], rng) for name in chosen})
+    expected = leaves(function(**arguments))
+    for declared, actual, wanted in zip(leaves(lazy), leaves(compute(lazy)), expected, strict=True):
+        assert isinstance(declared, da.Array)
+        assert declared.shape == actual.shape == wanted.shape
+        assert declared.dtype == actual.dtype == wanted.dtype
+        if wanted.dtype.kind in "ibc":
+            assert_allclose(actual, wanted, rtol=1e-12)
+        else:
+            assert_close(actual, reference.wide(wanted), size)
+
+
+def small_shape(rng, least=0):
+    return tuple(rng.choice([1, 2, 3, 5, 8], rng.integers(least, 4)).tolist())
+
+
+def random_axis(ndim, rng):
+    axes = tuple(rng.permutation(ndim)[: rng.integers(ndim + 1)].tolist())
+    return None if rng.random() < 0.2 else axes[0] - ndim if len(axes) == 1 else axes
+
+
+def with_special_values(x, rng):
+    if x.dtype.kind == "f" and rng.random() < 0.3:
+        x[rng.random(x.shape) < rng.choice([0.1, 0.7])] = rng.choice([-INF, -INF, INF, NAN])
+    return x
+
+
+@pytest.mark.parametrize("function", [xo.softmax, xo.log_softmax, xo.logsumexp])
+@given(rng=generators)
+def test_softmax_family(function, rng):
+    shape = small_shape(rng)
+    x = with_special_values(random_logits(shape, DTYPES[rng.integers(8)], rng), rng)
+    arguments = {"x": x, "axis": random_axis(len(shape), rng), **random_options(shape, rng)}
+    if function is xo.logsumexp:
+        arguments.update(keepdims=rng.random() < 0.5, return_sign=rng.random() < 0.5)
+        if rng.random() < 0.5:
+            arguments["b"] = np.array(rng.choice([0, 1, 2.5, -1.0], broadcastable(shape, rng)))
+    assert_as_eager(function, arguments, rng)
+
+
+@pytest.mark.parametrize("function", [xo.softmax, xo.log_softmax, xo.logsumexp])
+@pytest.mark.parametrize("dtype", "gD")
+def test_the_numpy_path(function, dtype):
+    rng = np.random.default_rng(0)
+    x = (rng.standard_normal((4, 9)) * (1 + 1j if dtype == "D" else 1)).astype(dtype)
+    actual = compute(function(da.from_array(x, (2, 4)), 1))
+    assert actual.dtype == dtype
+    assert_allclose(actual, function(x, 1), rtol=100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@given(rng=generators)
+def test_softmax_gradients(name, rng):
+    shape = small_shape(rng)
+    axis = random_axis(len(shape), rng)
+    y = np.asarray(getattr(xo, name)(random_logits(shape, DTYPES[rng.integers(8)], rng), axis))
+    dy = random_logits(broadcastable(shape, rng), DTYPES[rng.integers(8)], rng)
+    assert_as_eager(getattr(xo, f"{name}_grad"), {"y": y, "dy": dy, "axis": axis}, rng)
+
+
+def loss_arguments(shape, axis, rng):
+    """Return labels and options, and the names other than the logits' that `wrt` may hold."""
+    classes, kept = shape[axis], (*shape[:axis], 1, *shape[axis + 1 :])
+    reduction = str(rng.choice(["none", "sum", "mean", "mean", "mean_nonzero"]))
+    given = {"reduction": reduction, **random_options(shape, rng)}
+    if rng.random() < 0.4:
+        given["labels"] = rng.random(shape) * (rng.random(shape) < 0.7)
+    else:
+        labels = rng.integers(0, classes, kept)
+        given["labels"] = labels.squeeze(axis) if classes == 1 or rng.random() < 0.7 else labels
+        if rng.random() < 0.4:
+            given["ignore_index"] = 0
+    for name in ("sample_weight", "upstream"):
+        if rng.random() < 0.5:
+            values = rng.choice([0, 0.5, 1, 3], broadcastable(kept, rng, keep_rank=True))
+            values = values.squeeze(axis) if rng.random() < 0.7 else values
+            given[name] = np.array(2.5) if name == "upstream" and reduction != "none" else values
+    if rng.random() < 0.5:
+        given["class_weight"] = rng.choice([0, 0.25, 1, 2], classes)
+    extras = {"label_smoothing": 0.1, "softcap": 4.0, "z_loss": 0.01, "return_argmax": True}
+    given.update({name: value for name, value in extras.items() if rng.random() < 0.3})
+    return given, [name for name in ("bias", "sample_weight") if name in given]
+
+
+def assert_loss_as_eager(name, arguments, names, rng):
+    wrt = tuple(rng.permutation(names)[: rng.integers(5)].tolist())
+    if wrt:
+        assert_as_eager(getattr(xo, f"{name}_and_grad"), {**arguments, "wrt": wrt}, rng, size=100)
+    else:
+        arguments.pop("upstream", None)
+        assert_as_eager(getattr(xo, name), arguments, rng)
+
+
+@given(rng=generators)
+def test_cross_entropy(rng):
+    shape = small_shape(rng, least=1)
+    axis = int(rng.integers(len(shape)))
+    arguments, names = loss_arguments(shape, axis, rng)
+    names += ["logits", *["labels"] * (arguments["labels"].shape == shape)]
+    logits = random_logits(shape, DTYPES[rng.integers(8)], rng)
+    assert_loss_as_eager("cross_entropy", {"logits": logits, "axis": axis, **arguments}, names, rng)
+
+
+@given(rng=generators)
+def test_linear_cross_entropy(rng):
+    shape, dtype = small_shape(rng, least=1), DTYPES[rng.integers(6)]
+    arguments, names = loss_arguments(shape, len(shape) - 1, rng)
+    x, w = (rng.standard_normal((*s, 4)).astype(dtype) for s in (shape[:-1], shape[-1:]))
+    arguments.update(x=x, w=w)
+    assert_loss_as_eager("linear_cross_entropy", arguments, [*names, "x", "w"], rng)
+
+
+def test_digits_survive_a_split_row():
+    def split(values, dtype="f"):
+        return da.from_array(np.array(values, dtype), 1)
+
+    assert_allclose(compute(xo.log_softmax(split([0, -40])))[0], -4.248354e-18, rtol=1e-6)
+    assert_array_equal(compute(xo.softmax(split([1e8, -INF, 1e8]))), [0.5, 0, 0.5])
+    assert_allclose(compute(xo.logsumexp(split([0, -40], "d"))), 4.248354255291589e-18, rtol=1e-14)
+    assert compute(xo.logsumexp(split([1000, 1000, 999]), b=[1, -1, 1])) == 999
+    assert_allclose(compute(xo.cross_entropy(split([17, 0]), 0)), 4.1399376e-8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("w_chunks", [-1, 1])
+def test_ignored_rows_may_hold_nan(w_chunks):
+    x, w, labels = np.array([[NAN, NAN], [1.0, 2.0]]), np.eye(2), [-100, 1]
+    lazy = da.from_array(x), da.from_array(w, w_chunks)
+    actual = compute(xo.linear_cross_entropy_and_grad(*lazy, labels, ignore_index=-100))
+    expected = xo.linear_cross_entropy_and_grad(x, w, labels, ignore_index=-100)
+    for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
+        assert_allclose(ours, theirs, equal_nan=False)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0)])
+def test_empty_arrays(shape):
+    rng, x = np.random.default_rng(0), np.zeros(shape)
+    assert_as_eager(xo.softmax, {"x": x}, rng)
+    assert_as_eager(xo.logsumexp, {"x": x, "axis": 1}, rng)
+    assert_as_eager(xo.cross_entropy_and_grad, {"logits": x, "labels": x}, rng)
+
+
+def test_masked_chunks():
+    x = np.ma.array(np.arange(6.0).reshape(2, 3), mask=[[0, 1, 0], [1, 0, 0]])
+    assert_allclose(compute(xo.softmax(da.from_array(x, 2))), xo.softmax(x))
+    with pytest.raises(TypeError, match="softmax: bias is a masked array"):
+        xo.softmax(x.data, bias=da.from_array(x, 2))
+
+
+def test_xarray_keeps_its_chunks_lazy():
+    scores = xr.DataArray(np.arange(12.0).reshape(3, 4), dims=("class", "sample"))
+    core = {"input_core_dims": [["class"]], "output_core_dims": [["class"]]}
+    result = xr.apply_ufunc(xo.softmax, scores.chunk(2), dask="allowed", **core)
+    assert_allclose(compute(result.data), xo.softmax(scores.values.T))
+
+
+def test_errors_come_while_the_graph_is_built():
+    x = da.zeros((6, 4), chunks=2)
+    with pytest.raises(xo.ShapeError, match="cross_entropy: labels has shape"):
+        xo.cross_entropy(x, da.zeros(5, dtype=int))
+    with pytest.raises(ValueError, match="labels holds 4 at position 5"):
+        xo.cross_entropy(x, [0, 0, 0, 0, 0, 4])
+    with pytest.raises(ValueError, match=r"softmax: x .* x\.compute_chunk_sizes\(\)"):
+        xo.softmax(x[x[:, 0] == 0])
+    with pytest.raises(TypeError, match="out cannot be used"):
+        xo.softmax(x, out=np.empty(x.shape))
+
+
+def test_a_bad_label_is_named_by_its_position_in_the_whole():
+    labels = np.zeros((4, 6), int)
+    labels[3, 4] = 7
+    loss = xo.cross_entropy(da.zeros((4, 6, 5), chunks=3), da.from_array(labels, 2))
+    with pytest.raises(ValueError, match=r"cross_entropy: labels holds 7 at position \(3, 4\)"):
+        compute(loss)
+
+
+def large_jobs(chunks):
+    rng = da.random.default_rng(0)
+    logits, labels = rng.random((400, 400), chunks=chunks), rng.integers(0, 400, 400, chunks=70)
+    x, w = rng.random((400, 400), chunks=(50, 400)), rng.random((400, 400), chunks=chunks)
+    return {
+        "softmax": (xo.softmax(logits, None), xo.log_softmax(logits, 0)),
+        "logsumexp": xo.logsumexp(logits),
+        "softmax_grad": xo.softmax_grad(logits, logits),
+        "loss": xo.cross_entropy_and_grad(logits, labels, ignore_index=0),
+        "linear": xo.linear_cross_entropy_and_grad(x, w, labels),
+    }
+
+
+@pytest.mark.parametrize("chunks", [(50, 400), (400, 50), (140, 140)])
+def test_no_task_gathers_the_data(chunks):
+    sizes = []
+    with Callback(posttask=lambda _key, result, *_: sizes.append(sizeof(result))):
+        compute([result.sum() for job in large_jobs(chunks).values() for result in leaves(job)])
+    assert 160_000 <= max(sizes) < 200_000
+
+
+def test_results_keep_the_chunks_of_their_argument():
+    jobs = large_jobs((400, 50))
+    for result in (*jobs["softmax"], jobs["loss"][1], jobs["linear"][1][1]):
+        assert result.chunks == ((400,), (50,) * 8)
+
+
+def test_the_weight_gradient_is_added_in_a_tree():
+    x, labels = da.ones((640, 3), chunks=(10, 3)), da.zeros(640, dtype=int, chunks=10)
+    _, dw = xo.linear_cross_entropy_and_grad(x, np.ones((5, 3)), labels, wrt="w")
+    dependencies, _ = dask.core.get_deps(dict(dw.dask))
+    assert max(map(len, dependencies.values())) <= 4
+
+
+class CountsThreads(np.ndarray):
+    """A chunk that notes the thread count in force when an op reads it."""
+
+    seen = ()
+
+    @property
+    def _mask(self):
+        if self.size:
+            CountsThreads.seen += (xo.get_num_threads(),)
+        raise AttributeError
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads"])
+def test_each_task_keeps_to_one_thread(scheduler, monkeypatch):
+    monkeypatch.setattr(CountsThreads, "seen", ())
+    before = xo.get_num_threads()
+    x = da.ones((4, 4), chunks=(2, 4)).map_blocks(np.ndarray.view, CountsThreads, dtype=float)
+    compute(xo.softmax(x), scheduler)
+    assert set(CountsThreads.seen) == {1}
+    assert xo.get_num_threads() == before
+
+
+def test_on_a_cluster():
+    jobs = large_jobs((140, 140))
+    expected = compute(jobs)
+    address = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
+    http = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **address, **http) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        actual = compute(jobs, client.get)
+        assert set(client.run(xo.get_num_threads).values()) == {1}
+    for name in jobs:
+        for ours, theirs in zip(leaves(actual[name]), leaves(expected[name]), strict=True):
+            # BLAS rounds by its thread count.
+            assert_allclose(ours, theirs, rtol=0, atol=1e-13 if name == "linear" else 0)

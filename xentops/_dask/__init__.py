@@ -1,0 +1,55 @@
+"""Run ops on Dask arrays. Imported only when one arrives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+
+from .._arrays import as_array, is_masked, named_error
+from .._op import Op
+from . import loss, softmax
+
+# By op name: called with the op, its inputs, what its shape rule gave, and its params.
+ADAPTERS: dict[str, Callable[..., Any]] = {
+    "softmax": softmax.softmax,
+    "log_softmax": softmax.softmax,
+    "logsumexp": softmax.log_sum,
+    "softmax_grad": softmax.softmax_grad,
+    "log_softmax_grad": softmax.softmax_grad,
+    "cross_entropy": loss.cross_entropy,
+    "linear_cross_entropy": loss.cross_entropy,
+}
+
+
+def _check_chunks(name: str, array: Any) -> None:
+    if any(map(math.isnan, array.shape)):
+        raise ValueError(
+            f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first"
+        )
+    as_array(name, array._meta)
+
+
+def run(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
+    """Return the Dask results of a call, without computing anything."""
+    if op.name not in ADAPTERS:
+        raise TypeError(
+            f"{op.name}: Dask arrays are not supported; apply it to each chunk with map_blocks"
+        )
+    given = dict(zip(op.input_names, inputs, strict=True))
+    main, mask = op.input_names[0], None
+    if "where" in given and "w" not in given and is_masked(getattr(given[main], "_meta", None)):
+        mask = da.ma.getmaskarray(given[main])
+        given[main] = da.ma.getdata(given[main])
+    try:
+        for name, array in given.items():
+            if isinstance(array, da.Array):
+                _check_chunks(name, array)
+    except (TypeError, ValueError) as error:
+        raise named_error(op.name, error) from None
+    specs = op.infer(*given.values(), **params)
+    if mask is not None:
+        given["where"] = ~mask if given["where"] is None else ~mask & given["where"]
+    return ADAPTERS[op.name](op, list(given.values()), specs, **params)

@@ -1,0 +1,238 @@
+"""Both cross-entropies on Dask arrays.
+
+Chunks are recut to hold whole rows. A mean's divisor D comes first, from the labels and weights
+alone. Each chunk then runs the op as a sum with its weights divided by D, which gives its share of
+the loss L and of the gradients. Where D depends on an argument a, ``L / D * dD/da`` comes off last.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from .._arrays import Array
+from .._op import Op, Spec
+from ..ops._common import FLOAT32, FLOAT64, DType, compute_dtype, describe, sum_to_shape
+from ..ops.linear import LINEAR_CROSS_ENTROPY
+from ..ops.loss import CROSS_ENTROPY
+from ..ops.loss_rows import Rows, reject_labels, times_unless_zero
+from ..ops.loss_rules import LossOptions, LossPlan, loss_rule
+from .grid import Dims, Grid, Operand, broadcast_operand, rechunk, run_task
+
+OPS = {op.name: op for op in (CROSS_ENTROPY, LINEAR_CROSS_ENTROPY)}
+SCALAR = Spec((), FLOAT64)
+FOR_DIVISOR = ("labels", "sample_weight", "class_weight")
+
+
+def _rows(plan: LossPlan, labels: Array, sample_weight: Any, class_weight: Any) -> Rows:
+    """Weigh a chunk of the rows that `plan` was made for."""
+    shape = list(labels.shape)
+    if not plan.dense:
+        shape[plan.axis : plan.axis + (len(shape) == len(plan.kept_shape))] = [plan.classes]
+    optional = describe(sample_weight), describe(class_weight), None, None, None
+    own = _plan(plan.function, tuple(shape), labels, optional, plan.options)
+    return Rows(own, labels, sample_weight, class_weight, None)
+
+
+def _plan(function: str, shape: Dims, labels: Any, optional: Any, options: LossOptions) -> LossPlan:
+    return loss_rule(function, shape, FLOAT64, labels.shape, labels.dtype, optional, options, ())
+
+
+def _checked_labels(plan: LossPlan, labels: Array, block_info: Any = None) -> Array:
+    """Report a bad index by its position in the whole array."""
+    try:
+        _rows(plan, labels, None, None)
+    except ValueError:
+        pass
+    else:
+        return labels
+    origin = [start for start, _ in block_info[0]["array-location"]] if block_info else 0
+    reject_labels(plan, labels, origin)
+
+
+def _weigh(
+    plan: LossPlan, dependents: Sequence[str], labels: Array, weight: Any, *others: Any
+) -> list[Any]:
+    """Return a chunk's share of the divisor, then its derivatives by the `dependents`."""
+    class_weight, where = others
+    rows = _rows(plan, labels, weight, class_weight)
+    weights: Any = 1.0 if rows.weights is None else rows.weights
+    results: list[Any] = [rows.divisor]
+    for name in dependents:
+        if name == "sample_weight":
+            mass = rows.label_mass().astype(FLOAT64)
+            results.append(sum_to_shape(mass, weights.shape).reshape(weight.shape))
+        else:
+            change = weights * rows.class_weight * (1 if where is None else where)
+            results.append(np.broadcast_to(change, labels.shape))
+    return results
+
+
+def _over(values: Any, divisor: Any) -> Array:
+    values = np.asarray(values, FLOAT64)
+    return values / divisor if divisor else np.zeros_like(values)
+
+
+def _share(
+    name: str, options: LossOptions, wrt: tuple[str, ...], divisor: Any, *arrays: Any
+) -> list[Any]:
+    """Return a chunk's share of each result."""
+    given = dict(zip(OPS[name].input_names, arrays, strict=True))
+    if set(wrt) - {"logits", "x"}:  # shares that are yet to be added need more than half precision
+        for main in given.keys() & {"logits", "x", "w"}:
+            if given[main].dtype.name in ("float16", "bfloat16"):
+                given[main] = given[main].astype(FLOAT32)
+    if divisor is not None:
+        weight = given["sample_weight"]
+        given["sample_weight"] = _over(1 if weight is None else weight, divisor)
+        options = options._replace(reduction="sum")
+    results = list(OPS[name](*given.values(), options=options, wrt=wrt))
+    for index, argument in enumerate(wrt, 1):
+        if argument == "sample_weight" and divisor is not None:
+            results[index] = _over(results[index], divisor)
+    return results
+
+
+def _through_divisor(gradient: Array, change: Array, loss: Any, divisor: Any, upstream: Any) -> Any:
+    factor = _over(1 if upstream is None else upstream, divisor)
+    correction = times_unless_zero(factor, times_unless_zero(change, loss))
+    return (gradient - correction).astype(gradient.dtype)
+
+
+def _place(plan: LossPlan, given: dict[str, Any]) -> dict[str, Operand]:
+    """Lay the arguments on the logits' dimensions, with the features of x and w after them."""
+    ndim = len(plan.kept_shape)
+    everywhere = tuple(range(ndim))
+    rows = tuple(dim for dim in everywhere if dim != plan.axis)
+    fixed = {"x": (*rows, ndim), "w": (plan.axis, ndim), "class_weight": (plan.axis,)}
+    operands = {}
+    for name, array in given.items():
+        if array is None or name in ("logits", "bias", "where"):
+            operands[name] = broadcast_operand(array, ndim)
+        elif name in fixed:
+            operands[name] = Operand(array, fixed[name])
+        elif name != "labels" and array.size == 1:
+            operands[name] = Operand(array[(0,) * array.ndim + (...,)], ())
+        else:
+            operands[name] = Operand(array, everywhere if array.ndim == ndim else rows)
+    return operands
+
+
+def _like(result: Any, spec: Spec, argument: Any) -> Any:
+    """Give a gradient its own shape and dtype, and the chunks of its argument."""
+    result = result.reshape(spec.shape).astype(spec.dtype)
+    return rechunk(result, argument.chunks) if isinstance(argument, da.Array) else result
+
+
+def _in_whole_rows(
+    op: Op, given: dict[str, Any], specs: Sequence[Spec], plan: LossPlan, wrt: tuple[str, ...]
+) -> tuple[Any, ...]:
+    options, ndim = plan.options, len(plan.kept_shape)
+    operands = _place(plan, given)
+    grid = Grid(operands.values(), whole=(plan.axis, ndim) if "w" in given else (plan.axis,))
+    row_dims = tuple(dim for dim in range(ndim) if dim != plan.axis)
+
+    def gradient(cells: Any, index: int, name: str, dtype: DType) -> Any:
+        array, dims = operands[name]
+        return grid.collect(cells, index, Spec(array.shape, dtype), dims)
+
+    divisor, changes = None, {}
+    if options.reduction in ("mean", "mean_nonzero"):
+        weighing = [operands[name] for name in FOR_DIVISOR]
+        if options.reduction == "mean":
+            direct = ["sample_weight", *["labels"] * (given["class_weight"] is not None)]
+            changes = dict.fromkeys(name for name in direct if name in wrt)
+        weighing.append(operands["where"] if "labels" in changes else Operand(None, ()))
+        if given["sample_weight"] is given["class_weight"] is options.ignore_index is None:
+            divisor = np.array(math.prod(plan.row_shape), FLOAT64)
+        else:
+            weighed = grid.map("divisor", partial(_weigh, plan, tuple(changes)), weighing)
+            divisor = grid.collect(weighed, 0, SCALAR, ())
+            for index, name in enumerate(changes, 1):
+                changes[name] = gradient(weighed, index, name, FLOAT64)
+
+    share = partial(_share, op.name, options, wrt)
+    cells = grid.map(op.name, share, [Operand(divisor, ()), *operands.values()])
+    if options.reduction == "none":
+        loss = grid.collect(cells, 0, specs[0], row_dims)
+    else:
+        loss = grid.collect(cells, 0, SCALAR, ())
+    results = [loss.astype(specs[0].dtype)]
+    for index, name in enumerate(wrt, 1):
+        dtype = specs[index].dtype
+        result = gradient(cells, index, name, dtype if name == "logits" else compute_dtype(dtype))
+        if name in changes:
+            terms = result, changes[name], loss, divisor, operands["upstream"].array
+            result = da.map_blocks(partial(run_task, _through_divisor), *terms, meta=result._meta)
+        results.append(_like(result, specs[index], given[name]))
+    if options.return_argmax:
+        results.append(grid.collect(cells, len(results), specs[-1], row_dims))
+    return tuple(results)
+
+
+def _logits(dtype: DType, x: Array, w: Array) -> Array:
+    return x.astype(dtype, copy=False) @ w.astype(dtype, copy=False).T
+
+
+def _x_gradient(dz: Array, w: Array) -> Array:
+    return dz @ w.astype(dz.dtype, copy=False)
+
+
+def _w_gradient(dz: Array, x: Array) -> Array:
+    used = dz.any(axis=-1, keepdims=True)  # ignored rows may hold NaN
+    rows = list(range(x.ndim - 1))
+    return np.tensordot(dz, np.where(used, x.astype(dz.dtype, copy=False), 0), (rows, rows))
+
+
+def _with_split_weights(
+    given: dict[str, Any], specs: Sequence[Spec], plan: LossPlan, wrt: tuple[str, ...]
+) -> tuple[Any, ...]:
+    """Leave each chunk of w where it is, and pass the logits through Dask in chunks instead."""
+    operands = _place(plan, {name: given.pop(name) for name in ("x", "w")})
+    x, w = operands["x"], operands["w"]
+    dims, dtype = tuple(range(x.array.ndim)), specs[0].dtype
+    grid = Grid((x, w), whole=(len(dims),))
+    budget = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) / dtype.itemsize
+    grid.shrink(dims, budget, whole=(plan.axis,))
+    products = grid.map("logits", partial(_logits, dtype), (x, w))
+    logits = grid.collect(products, None, Spec(grid.shape[:-1], dtype), dims)
+
+    inner_wrt = tuple(dict.fromkeys("logits" if name in operands else name for name in wrt))
+    given = {"logits": logits, **given}
+    inner_specs = CROSS_ENTROPY.infer(*given.values(), options=plan.options, wrt=inner_wrt)
+    loss, *rest = _in_whole_rows(CROSS_ENTROPY, given, inner_specs, plan, inner_wrt)
+    inner = dict(zip(inner_wrt, rest, strict=False))
+    results = [loss]
+    for name, spec in zip(wrt, specs[1:], strict=False):
+        if name in operands:
+            product, other = (_x_gradient, w) if name == "x" else (_w_gradient, x)
+            cells = grid.map(f"{name}_gradient", product, (Operand(inner["logits"], dims), other))
+            total = grid.collect(cells, None, Spec(spec.shape, dtype), operands[name].dims)
+            results.append(_like(total, spec, operands[name].array))
+        else:
+            results.append(inner[name].astype(spec.dtype))
+    return (*results, *rest[len(inner_wrt) :])
+
+
+def cross_entropy(
+    op: Op, inputs: Sequence[Any], specs: Sequence[Spec], options: LossOptions, wrt: tuple[str, ...]
+) -> tuple[Any, ...]:
+    given = dict(zip(op.input_names, inputs, strict=True))
+    labels, w = given["labels"], given.get("w")
+    shape = inputs[0].shape if w is None else (*inputs[0].shape[:-1], w.shape[0])
+    plan = _plan(op.name + "_and_grad" * bool(wrt), shape, labels, None, options)
+    if not plan.dense:
+        check = partial(_checked_labels, plan)
+        if isinstance(labels, da.Array):
+            given["labels"] = labels.map_blocks(check, token="check_labels", meta=labels._meta)
+        else:
+            check(labels)
+    if isinstance(w, da.Array) and w.npartitions > 1:
+        return _with_split_weights(given, specs, plan, wrt)
+    return _in_whole_rows(op, given, specs, plan, wrt)

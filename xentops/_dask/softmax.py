@@ -1,0 +1,180 @@
+"""The softmax family on Dask arrays.
+
+A chunk of whole rows goes to the op itself. Rows that cross chunks stay where they are: each chunk
+sums up its part of them, the summaries merge in a tree, and a second pass writes the results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._op import Op, Spec
+from ..ops import softmax_numpy
+from ..ops._common import FLOAT64, DType, compute_dtype, is_real
+from ..ops.logsumexp import LOGSUMEXP, logsumexp
+from ..ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD, SOFTMAX, SOFTMAX_GRAD, class_axes
+from ..shape import reduce_shape
+from .grid import Dims, Grid, Operand, broadcast_operand, reduce
+
+# Tasks carry an op's name, so that each worker uses the kernels for its own CPU.
+OPS = {op.name: op for op in (SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, SOFTMAX_GRAD, LOG_SOFTMAX_GRAD)}
+
+
+def _call(name: str, *arrays: Any, **params: Any) -> Any:
+    return OPS[name](*arrays, **params)
+
+
+def _working_dtype(dtype: DType) -> DType:
+    return compute_dtype(dtype) if is_real(dtype) else dtype
+
+
+class _Rows:
+    """An op's arguments on one grid, and the axes that its rows lie along."""
+
+    def __init__(self, inputs: Sequence[Any], axis: Any) -> None:
+        ndim = max(array.ndim for array in inputs if array is not None)
+        self.operands = [broadcast_operand(array, ndim) for array in inputs]
+        self.grid = Grid(self.operands)
+        self.axes = class_axes(axis, ndim)
+        self.split = self.grid.is_split(self.axes)
+        self.kept_shape = reduce_shape(self.grid.shape, self.axes, keepdims=True)
+
+    def map(self, name: str, function: Any, *per_row: Any) -> Any:
+        extra = [Operand(array, self.grid.dims) for array in per_row]
+        return self.grid.map(name, function, [*self.operands, *extra])
+
+    def summarize(self, function: Any, dtype: DType) -> Any:
+        """Return each whole row's summary, from `function`'s for the parts of it."""
+        spec = Spec(self.kept_shape, _summary_dtype(dtype))
+        parts = self.grid.pieces(self.map("summarize", function), None, spec, self.grid.dims)
+        return reduce(parts, _merge, self.axes)
+
+
+def _summary_dtype(dtype: DType) -> DType:
+    """A summary stands for ``sign * exp(peak + log_rest)``; two terms keep the winner's digits."""
+    wide = np.promote_types(_working_dtype(dtype), FLOAT64)
+    return np.dtype([("peak", wide), ("log_rest", np.finfo(wide).dtype), ("sign", wide)])
+
+
+def _summary(peak: Any, log_rest: Array, sign: Array) -> Array:
+    summary = np.empty(log_rest.shape, _summary_dtype(sign.dtype))
+    summary["peak"], summary["log_rest"], summary["sign"] = peak, log_rest, sign
+    return summary
+
+
+def _merge(parts: Array, axis: Dims, keepdims: bool) -> Array:
+    peak = softmax_numpy.peak_of(parts["peak"], axis)
+    terms = parts["log_rest"] + (parts["peak"] - peak)
+    return _summary(peak, *logsumexp(terms, axis, b=parts["sign"], keepdims=True, return_sign=True))
+
+
+def _summarize_logits(
+    dtype: DType, axes: Dims, scale: float, x: Array, bias: Array | None, where: Array | None
+) -> Array:
+    plain = scale == 1 and bias is where is None and x.dtype == dtype
+    z = x if plain else softmax_numpy.logits(x, bias, where, scale, dtype)
+    peak = np.maximum(softmax_numpy.peak_of(z, axes), np.finfo(dtype).min)
+    return _summary(peak, *logsumexp(z, axes, bias=-peak, keepdims=True, return_sign=True))
+
+
+def _normalize(
+    dtype: DType,
+    log: bool,
+    scale: float,
+    x: Array,
+    bias: Array | None,
+    where: Array | None,
+    summary: Array,
+) -> Array:
+    z = softmax_numpy.logits(x, bias, where, scale, dtype)
+    z -= summary["peak"].astype(dtype)
+    log_sum = summary["log_rest"] + np.log(summary["sign"])
+    if log:
+        z -= log_sum.astype(dtype)
+    else:
+        np.exp(z, out=z)
+        z *= np.exp(-log_sum).astype(dtype)
+    if where is not None:
+        np.copyto(z, -np.inf if log else 0, where=~where)
+    return z
+
+
+def softmax(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any, scale: float) -> Any:
+    rows = _Rows(inputs, axis)
+    if rows.split:
+        dtype = _working_dtype(spec.dtype)
+        summary = rows.summarize(partial(_summarize_logits, dtype, rows.axes, scale), dtype)
+        cells = rows.map(op.name, partial(_normalize, dtype, op is LOG_SOFTMAX, scale), summary)
+    else:
+        cells = rows.map(op.name, partial(_call, op.name, axis=axis, scale=scale))
+    return rows.grid.collect(cells, None, spec, rows.grid.dims)
+
+
+def _summarize_sum(dtype: DType, axes: Dims, scale: float, x: Array, *others: Any) -> Array:
+    x = x if x.dtype.itemsize >= 4 else x.astype(dtype)  # keeps the partial sums' digits
+    params = {"axis": axes, "scale": scale, "keepdims": True, "return_sign": True}
+    return _summary(0, *LOGSUMEXP(x, *others, **params))
+
+
+def _logarithm(return_sign: bool, summary: Array) -> Any:
+    log_size, sign = summary["log_rest"], summary["sign"]
+    return (log_size, sign) if return_sign else log_size + np.log(sign)
+
+
+def log_sum(
+    op: Op,
+    inputs: Sequence[Any],
+    specs: Any,
+    axis: Any,
+    scale: float,
+    keepdims: bool,
+    return_sign: bool,
+) -> Any:
+    rows = _Rows(inputs, axis)
+    grid = rows.grid
+    specs = specs if return_sign else (specs,)
+    if rows.split:
+        dtype = _working_dtype(specs[-1].dtype)
+        summary = rows.summarize(partial(_summarize_sum, dtype, rows.axes, scale), dtype)
+        cells = grid.map(op.name, partial(_logarithm, return_sign), [Operand(summary, grid.dims)])
+    else:
+        params = {"axis": axis, "scale": scale, "keepdims": True, "return_sign": return_sign}
+        cells = rows.map(op.name, partial(_call, op.name, **params))
+    results = [
+        grid.collect(
+            cells, i if return_sign else None, Spec(rows.kept_shape, spec.dtype), grid.dims
+        )
+        for i, spec in enumerate(specs)
+    ]
+    if not keepdims:
+        results = [result.squeeze(rows.axes) for result in results]
+    return tuple(results) if return_sign else results[0]
+
+
+def _upstream_sum(dtype: DType, log: bool, axes: Dims, y: Array, dy: Array) -> Array:
+    dy = dy.astype(dtype, copy=False)
+    terms = np.broadcast_to(dy, y.shape) if log else y.astype(dtype, copy=False) * dy
+    return terms.sum(axes, FLOAT64, keepdims=True)
+
+
+def _gradient(dtype: DType, log: bool, y: Array, dy: Array, total: Array) -> Array:
+    y, dy, total = (array.astype(dtype, copy=False) for array in (y, dy, total))
+    return dy - np.exp(y) * total if log else y * (dy - total)
+
+
+def softmax_grad(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any) -> Any:
+    rows = _Rows(inputs, axis)
+    grid = rows.grid
+    if rows.split:
+        kind = compute_dtype(spec.dtype), op is LOG_SOFTMAX_GRAD
+        sums = rows.map("upstream_sum", partial(_upstream_sum, *kind, rows.axes))
+        total = grid.collect(sums, None, Spec(rows.kept_shape, FLOAT64), grid.dims)
+        cells = rows.map(op.name, partial(_gradient, *kind), total)
+    else:
+        cells = rows.map(op.name, partial(_call, op.name, axis=axis))
+    return grid.collect(cells, None, spec, grid.dims)
