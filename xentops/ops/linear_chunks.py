@@ -114,16 +114,20 @@ class ChunkedRun:
     def _height(self) -> int:
         """Return the most rows in a chunk."""
         x, plan, itemsize = self.x, self.plan.loss, self.dtype.itemsize
-        in_use = (plan.classes + x.shape[-1] + 1) * itemsize
+        features = x.shape[-1]
         # At worst a row of x is gathered and converted, and one of its gradient summed.
-        held = in_use + x.shape[-1] * (x.itemsize + 2 * itemsize)
+        held = (plan.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
         for array in (self.rows.labels if plan.dense else None, self.bias, self.where):
             if array is not None and not is_shared(array):
                 held += array.shape[-1] * array.itemsize
         if self.dbias is not None and not is_shared(self.dbias):
             held += self.dbias.shape[-1] * (itemsize + 2 * self.dbias.itemsize)
         room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
-        return max(min(room // held, max(CACHED_BYTES // in_use, TALL)), 1)
+        if len(self.trained):
+            wanted = max(CACHED_BYTES // ((plan.classes + features + 1) * itemsize), TALL)
+        else:  # x is read once, and a narrow w is cheap to read again
+            wanted = max(CACHED_BYTES // ((plan.classes + 1) * itemsize), min(features + 64, TALL))
+        return max(min(room // held, wanted), 1)
 
     def run(self) -> tuple[float, Gradients]:
         """Return the reduced loss, and the gradients but the one for the sample weights."""
