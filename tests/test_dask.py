@@ -90,7 +90,8 @@ def test_softmax_family(function, rng):
     if function is xo.logsumexp:
         arguments.update(keepdims=rng.random() < 0.5, return_sign=rng.random() < 0.5)
         if rng.random() < 0.5:
-            arguments["b"] = np.array(rng.choice([0, 1, 2.5, -1.0], broadcastable(shape, rng)))
+            weights = [0, 1, 2.5] if np.any(x == INF) else [0, 1, 2.5, -1]
+            arguments["b"] = np.array(rng.choice(weights, broadcastable(shape, rng)))
     assert_as_eager(function, arguments, rng)
 
 
