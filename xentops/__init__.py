@@ -1,6 +1,7 @@
 """Fast, accurate softmax, logsumexp and cross-entropy for NumPy."""
 
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
 
 from . import _op, special
 from ._runtime import get_num_threads, set_num_threads, show_config
@@ -10,23 +11,58 @@ from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
 from .shape import ShapeError
 
+if TYPE_CHECKING:
+    from .graph import (
+        Expr,
+        custom_op,
+        explain,
+        function,
+        grad,
+        gradients,
+        jit,
+        lazy,
+        placeholder,
+        value_and_grad,
+    )
+
 __version__ = "0.1.0"
 
 _op.Op.on_dask = lambda *call: _import_module("xentops._dask").run(*call)
 
 __all__ = [
+    "Expr",
     "ShapeError",
     "cross_entropy",
     "cross_entropy_and_grad",
+    "custom_op",
+    "explain",
+    "function",
     "get_num_threads",
+    "grad",
+    "gradients",
+    "jit",
+    "lazy",
     "linear_cross_entropy",
     "linear_cross_entropy_and_grad",
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",
+    "placeholder",
     "set_num_threads",
     "show_config",
     "softmax",
     "softmax_grad",
     "special",
+    "value_and_grad",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Load the lazy layer on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_import_module("xentops.graph"), name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ._array_methods import ArrayMethods, tracing
 from ._arrays import as_array, named_error
-from .shape import Shape
+from .shape import Check, Shape, ShapeError, Symbolic, is_symbolic, pending_checks
 
 
 class Spec(NamedTuple):
@@ -29,11 +34,18 @@ class Op:
     - ``pullback(inputs, output, upstream, wanted, **params)`` returns one gradient or None per
       input, written with ordinary ops. `wanted` tells, per input, whether its gradient is
       needed. With several results, `output` and `upstream` are tuples, and the upstream of an
-      unused result is None.
-    - `in_place` lists the inputs that ``out`` may be.
+      unused result is None. A gradient may keep its broadcast shape and any float dtype.
+    - ``prepare(*specs, **params)``, if given, is called once per plan with concrete sizes. It
+      returns a quicker stand-in for `impl` that takes the arrays (and ``out=``) but no params.
+    - `in_place` lists the inputs that ``out`` may be. With several results,
+      ``out_result(**params)`` tells which one ``out`` receives, or None.
+    - `views`: the result may share memory with the first input. Other ops return new arrays.
+    - `random`: each node draws afresh on every evaluation, and is never merged or folded. Pass
+      the Generator as an input, so that plans are shared between generators: `impl` receives
+      it as a 0-d object array.
+    - `opaque`: users' code, which may keep its inputs or return memory that is not ours.
+    - `takes_scalars`: `impl` accepts NumPy scalars in place of 0-d arrays.
     """
-
-    __slots__ = ("impl", "in_place", "infer", "input_names", "name", "pullback")
 
     # Set by the package's top floor: runs an op whose inputs include a Dask array.
     on_dask: Callable[[Op, Sequence[Any], dict[str, Any]], Any]
@@ -46,19 +58,35 @@ class Op:
         impl: Callable[..., Any],
         pullback: Callable[..., Sequence[Any]] | None = None,
         *,
+        prepare: Callable[..., Callable[..., Any]] | None = None,
         in_place: tuple[int, ...] = (),
+        out_result: Callable[..., int | None] | None = None,
+        views: bool = False,
+        random: bool = False,
+        opaque: bool = False,
+        takes_scalars: bool = False,
     ) -> None:
         self.name = name
         self.input_names = input_names
         self.infer = infer
         self.impl = impl
         self.pullback = pullback
+        self.prepare = prepare
         self.in_place = in_place
+        self.out_result = out_result
+        self.views = views
+        self.random = random
+        self.opaque = opaque
+        self.takes_scalars = takes_scalars
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
 
     def __call__(self, *inputs: Any, out: Any = None, **params: Any) -> Any:
         """Compute now, or build a node or a Dask graph if an input is one."""
         arrays = []
-        deferred = None
+        # A draw made while tracing would be frozen into the plan.
+        deferred: Callable[..., Any] | None = defer if self.random and tracing.get() else None
         for name, value in zip(self.input_names, inputs, strict=True):
             if value is None or type(value) is np.ndarray:
                 pass
@@ -86,10 +114,193 @@ def is_dask(value: object) -> bool:
     return type(value).__module__.startswith("dask.array")
 
 
-class Expr:
-    """A lazy value: an op applied to other lazy values."""
+class Origin(NamedTuple):
+    """The line of the user's code that a node comes from."""
+
+    serial: int  # rises in the order in which the user built the nodes
+    file: str
+    line: int
+
+    def blame(self, error: BaseException) -> None:
+        """Add this line to `error`."""
+        import linecache
+
+        where = f'File "{self.file}", line {self.line}'
+        where += f": {code}" if (code := linecache.getline(self.file, self.line).strip()) else ""
+        if type(error) in (ShapeError, ValueError, TypeError, IndexError) and len(error.args) == 1:
+            error.args = (f"{error.args[0]}\n  {where}",)
+        else:
+            error.add_note(where)
+
+
+# While a rewrite or a pullback runs, the origin that its nodes inherit.
+inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
+_serials = itertools.count()
+_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
+
+
+def current_origin() -> Origin:
+    """Find the innermost line outside xentops and NumPy."""
+    if origin := inherited_origin.get():
+        return origin
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+        frame = frame.f_back
+    return Origin(next(_serials), frame.f_code.co_filename, frame.f_lineno)
+
+
+_BORROWERS = {"arange", "eye"} | {
+    name + suffix for name in ("empty", "full", "ones", "zeros") for suffix in ("", "_like")
+}
+
+
+class Expr(ArrayMethods):
+    """A lazy array: an op applied to other lazy arrays.
+
+    It takes operators, indexing, the usual array methods, NumPy's functions and xentops'.
+    Make one with `lazy` or `placeholder`, and compute it with `eval` or `function`.
+
+    Examples
+    --------
+    >>> x = xo.placeholder("x", ("n", 3))
+    >>> total = np.square(x).sum(axis=1)
+    >>> total.shape
+    (n,)
+    >>> total.eval(x=[[1, 2, 3]])
+    array([14.])
+    """
+
+    __slots__ = ("checks", "depth", "inputs", "op", "origin", "params", "spec")
+    __match_args__ = ("op", "inputs")
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Any, ...],
+        params: dict[str, Any],
+        spec: Any,
+        origin: Origin | None = None,
+        checks: tuple[Check, ...] = (),
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.params = params
+        self.spec = spec  # a plain tuple for a node with several results, which users never see
+        self.shape, self.dtype = spec if type(spec) is Spec else _NO_SPEC
+        self.origin = origin or current_origin()
+        self.checks = checks
+        self.weak = False
+        self.depth: int = 1 + max([x.depth for x in inputs if x is not None], default=0)
+
+    def with_inputs(self, inputs: tuple[Any, ...]) -> Expr:
+        """Return this node on other inputs of the same shapes and dtypes."""
+        return Expr(self.op, inputs, self.params, self.spec, self.origin, self.checks)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(function, types, args, kwargs)
+        # What only borrows our shape, as zeros_like does, must still lead `eval` to its sizes.
+        if type(result) is Expr and is_symbolic(result.shape):
+            return variable(result, self) if function.__name__ in _BORROWERS else result
+        return result
+
+    def __repr__(self) -> str:
+        return f"<Expr {self.params.get('name', self.op.name)}: {self.dtype} {self.shape}>"
 
 
 def defer(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
     """Build the node, or the tuple of nodes, for a call of `op`."""
-    raise TypeError(f"{op.name}: lazy arguments are not supported")
+    nodes = tuple([x if x is None or type(x) is Expr else as_expr(x) for x in inputs])
+    origin = current_origin()
+    checks: list[Check] = []
+    token = pending_checks.set(checks)
+    try:
+        spec = op.infer(*nodes, **params)
+    except (TypeError, ValueError, IndexError) as error:
+        if len(error.args) == 1 and not str(error).startswith(op.name):
+            error.args = (f"{op.name}: {error}",)
+        origin.blame(error)
+        raise
+    finally:
+        pending_checks.reset(token)
+    node = Expr(op, nodes, params, spec, origin, tuple(checks))
+    return node if type(spec) is Spec else results(node)
+
+
+def results(node: Expr) -> tuple[Expr, ...]:
+    """Return a node for each result of an op that has several."""
+    return tuple(
+        Expr(RESULT, (node,), {"position": i}, spec, node.origin)
+        for i, spec in enumerate(node.spec)
+    )
+
+
+def structural_op(name: str, pullback: Callable[..., Sequence[Any]] | None = None) -> Op:
+    """Make an op that marks a place in the graph, and is neither inferred nor run."""
+    return Op(name, (), NotImplemented, NotImplemented, pullback)
+
+
+PLACEHOLDER = structural_op("placeholder")  # an argument, with the param `name`
+LAZY = structural_op("lazy")  # the param `array`, read anew at every evaluation
+CONSTANT = structural_op("constant")  # the param `array`, which is taken not to change
+RESULT = structural_op("result")  # the result at `position` of a node that has several
+# Its first input, as something to differentiate by. No rewrite looks through it or merges it.
+VARIABLE = structural_op("variable", lambda inputs, y, g, wanted: [g, None][: len(inputs)])
+# The gradients of its first input for the others, worked out when a plan is made.
+GRADIENT = structural_op("gradient")
+SIZE = Op("size", (), lambda size: Spec((), np.dtype(np.intp)), lambda size: np.intp(size))
+
+
+def variable(x: Expr, *sized_by: Expr) -> Expr:
+    """Return `x` as a node of its own, keeping a node that binds its sizes within reach."""
+    return Expr(VARIABLE, (x, *sized_by), {}, x.spec)
+
+
+def defer_gradients(cost: Expr, wrt: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Return the gradients of a scalar. A pullback may use this on its own `variable` nodes."""
+    return results(Expr(GRADIENT, (cost, *wrt), {}, tuple(x.spec for x in wrt)))
+
+
+def is_floating(dtype: np.dtype[Any]) -> bool:
+    """Tell whether values of this dtype can have a gradient."""
+    return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
+
+
+_NO_SPEC = Spec((), np.dtype(object))
+# Constants up to this size are copied, compared by value and folded. Larger ones are data sets.
+SMALL_BYTES = 1 << 18
+
+
+def array_spec(array: Any) -> Spec:
+    """Return an array's spec, in native byte order as every computed result is."""
+    return Spec(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+
+
+def is_weak(value: object) -> bool:
+    """Tell whether `value` is, or stands for, a Python number, which yields to arrays' dtypes."""
+    return value.weak if type(value) is Expr else type(value) in (int, float, complex, Symbolic)
+
+
+def as_expr(value: Any) -> Expr:
+    """Return an operand as a node."""
+    if type(value) is Expr:
+        return value
+    if type(value) is Symbolic:
+        node = defer(SIZE, (), {"size": value})
+    elif isinstance(value, (list, tuple)) and _holds_lazy(value):
+        node = np.stack([as_expr(item) for item in value])
+    else:
+        array = as_array("an operand", value)
+        if array.nbytes <= SMALL_BYTES:
+            array = array.copy("K")
+        node = Expr(CONSTANT, (), {"array": array}, array_spec(array))
+    node.weak = is_weak(value)
+    return node
+
+
+def _holds_lazy(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_holds_lazy, value))
+    return type(value) in (Expr, Symbolic)
+
+
+Symbolic.as_value = as_expr

@@ -1,20 +1,108 @@
-"""Shape rules that eager and lazy calls share."""
+"""Symbolic sizes, and the shape rules that eager and lazy calls share.
+
+A size is an int or a `Symbolic`. The predicates `same_shape`, `broadcasts_to` and `at_least` answer
+True unless they can prove otherwise. What they could not prove becomes a `Check` on the node being
+built, and runs when the sizes are bound.
+"""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.exceptions import AxisError
 
-Size: TypeAlias = int
-Shape: TypeAlias = tuple[Size, ...]
+from . import _sizes
+from ._sizes import Comparison as Comparison
+from ._sizes import Size as Size
+from ._sizes import Symbolic as Symbolic
+from ._sizes import as_size as as_size
+from ._sizes import ceil_div as ceil_div
+from ._sizes import compare as compare
+from ._sizes import is_symbolic as is_symbolic
+from ._sizes import maximum as maximum
+from ._sizes import minimum as minimum
+from ._sizes import size_name as size_name
+from ._sizes import substitute as substitute
+
+Shape: TypeAlias = tuple[Any, ...]  # of sizes; eager code knows that they are ints
 Axis: TypeAlias = int | Sequence[int] | None
 
 
 class ShapeError(ValueError):
     """Shapes that do not fit together."""
+
+
+# Checks
+
+
+class Check(NamedTuple):
+    """A claim about two sizes: `a` "equals", "is at least" or "broadcasts to" `b`."""
+
+    a: Size
+    relation: str
+    b: Size
+
+    def __str__(self) -> str:
+        return f"{self.a} {self.relation} {self.b}"
+
+    def verdict(self) -> bool | None:
+        """Return whether the claim holds, or None if that depends on the binding."""
+        if self.relation == "is at least":
+            low, high = _sizes.bounds(self.a - self.b)
+            return None if low < 0 <= high else low >= 0
+        answers = {compare(self.a, self.b)}
+        if self.relation == "broadcasts to":
+            answers.add(compare(self.a, 1))
+        if Comparison.EQUAL in answers:
+            return True
+        return None if Comparison.UNKNOWN in answers else False
+
+    def enforce(self, bound: Mapping[str, int]) -> None:
+        """Raise `ShapeError` unless the claim holds for these values of the names."""
+        if substitute(self, bound).verdict() is False:
+            values = ", ".join(f"{name} = {size}" for name, size in bound.items())
+            raise ShapeError(f"the shapes fit only if {self}, but {values}")
+
+
+# While a node is being built, the list that receives its checks.
+pending_checks: ContextVar[list[Check] | None] = ContextVar("pending_checks", default=None)
+
+
+def _assume(checks: Iterable[Check]) -> bool:
+    """Tell whether all the claims may hold, and if so record those that are unproved."""
+    verdicts = {check: check.verdict() for check in checks}
+    if False in verdicts.values():
+        return False
+    if (pending := pending_checks.get()) is not None:
+        pending.extend(check for check, verdict in verdicts.items() if verdict is None)
+    return True
+
+
+def same_shape(a: Shape, b: Shape) -> bool:
+    """Tell whether two shapes can match."""
+    if len(a) != len(b):
+        return False
+    return a == b or _assume(Check(m, "equals", n) for m, n in zip(a, b, strict=True))
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Tell whether `shape` can broadcast to `target` without changing it."""
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and _assume(
+        Check(size, "broadcasts to", wanted) for size, wanted in pairs if size not in (1, wanted)
+    )
+
+
+def at_least(a: Size, b: Size) -> bool:
+    """Tell whether `a` can be `b` or more."""
+    return _assume([Check(a, "is at least", b)])
+
+
+# Axes and broadcasting
 
 
 def normalize_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
@@ -40,18 +128,6 @@ def reduce_shape(shape: Shape, axes: Sequence[int], keepdims: bool = False) -> S
     return tuple(size for i, size in enumerate(shape) if i not in axes)
 
 
-def same_shape(a: Shape, b: Shape) -> bool:
-    """Tell whether two shapes match."""
-    return a == b
-
-
-def broadcasts_to(shape: Shape, target: Shape) -> bool:
-    """Tell whether `shape` broadcasts to `target` without changing it."""
-    return len(shape) <= len(target) and all(
-        size in (1, wanted) for size, wanted in zip(shape[::-1], target[::-1], strict=False)
-    )
-
-
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Return the shape that NumPy broadcasts `shapes` to."""
     result: list[Size] = [1] * max(map(len, shapes), default=0)
@@ -60,5 +136,70 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[i] == 1:
                 result[i] = size
             elif size not in (1, result[i]):
-                raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
+                both = size, result[i]
+                result[i] = _sizes.broadcast_size(*both)
+                if not broadcasts_to(both, (result[i], result[i])):
+                    raise ShapeError(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
     return tuple(result)
+
+
+def pad_shape(shape: Shape, ndim: int) -> Shape:
+    """Return `shape` with the leading ones that broadcasting to `ndim` axes gives it."""
+    return (1,) * (ndim - len(shape)) + shape
+
+
+# Reshaping and slicing
+
+
+def as_shape(shape: Any) -> Shape:
+    """Return a size, or a sequence of sizes, as a shape."""
+    single = isinstance(shape, str) or not isinstance(shape, Iterable)
+    return (as_size(shape),) if single else tuple(map(as_size, shape))
+
+
+def element_count(shape: Iterable[Any]) -> Any:
+    """Return the number of elements in an array of this shape."""
+    return math.prod(shape)
+
+
+def reshaped(shape: Shape, wanted: Shape) -> Shape:
+    """Return `wanted` with its -1 worked out, if an array of `shape` can take it.
+
+    >>> xo.shape.reshaped(as_shape(("n", 4, 6)), (-1, 8))
+    (3*n, 8)
+    """
+    total, result = element_count(shape), wanted
+    if wanted.count(-1) == 1:
+        known = element_count(size for size in wanted if size != -1)
+        if at_least(known, 1):
+            result = tuple(total // known if size == -1 else size for size in wanted)
+    if not all(at_least(n, 0) for n in result) or not same_shape(
+        (element_count(result),), (total,)
+    ):
+        raise ShapeError(f"cannot reshape an array of shape {shape} into {wanted}")
+    return result
+
+
+class Slice(NamedTuple):
+    """A slice that can be hashed, and whose ends may be symbolic."""
+
+    start: Size | None = None
+    stop: Size | None = None
+    step: int = 1
+
+    def length(self, size: Size) -> Size:
+        """Return how many of `size` positions the slice picks.
+
+        >>> xo.shape.Slice(1, None).length(xo.shape.as_size("n"))
+        max(n - 1, 0)
+        """
+
+        def clamp(end: Size | None, default: Size) -> Size:
+            if end is None:
+                return default
+            # Going backwards, an end names the gap after its position.
+            gap = _sizes.wrap(end, size) + int(self.step < 0)
+            return minimum(maximum(gap, 0), size)
+
+        low, high = (self.start, self.stop) if self.step > 0 else (self.stop, self.start)
+        return ceil_div(maximum(clamp(high, size) - clamp(low, 0), 0), abs(self.step))

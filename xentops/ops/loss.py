@@ -25,6 +25,7 @@ from ._common import (
     sum_to_shape,
     writable_target,
 )
+from .loss_curvature import pullback_through, spelled_out_loss
 from .loss_rows import INT64, Rows, times_unless_zero
 from .loss_rules import (
     GRADIENTS,
@@ -198,14 +199,23 @@ def _pullback(
 ) -> Sequence[Any]:
     names = tuple(name for name, needed in zip(INPUTS, wanted, strict=True) if needed)
     names = tuple(name for name in names if name in GRADIENTS)
-    if wrt:
-        raise TypeError("cross_entropy_and_grad cannot be differentiated")
+    if wrt or wanted[INPUTS.index("class_weight")]:
+        arguments = dict(zip(INPUTS, inputs, strict=True))
+        return pullback_through(spelled_out_loss, arguments, upstreams, wanted, options, wrt)
     _, *gradients = CROSS_ENTROPY(*inputs[:-1], upstreams[0], options=options, wrt=names)
     by_name = dict(zip(names, gradients, strict=False))
     return [by_name.get(name) for name in INPUTS]
 
 
-CROSS_ENTROPY = Op("cross_entropy", INPUTS, _infer, _impl, _pullback, in_place=(0,))
+CROSS_ENTROPY = Op(
+    "cross_entropy",
+    INPUTS,
+    _infer,
+    _impl,
+    _pullback,
+    in_place=(0,),
+    out_result=lambda options, wrt: 1 + wrt.index("logits") if "logits" in wrt else None,
+)
 
 
 def _call(

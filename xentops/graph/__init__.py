@@ -1,0 +1,21 @@
+"""The lazy layer: tracing, gradients, rewrites, memory planning and execution."""
+
+from .._op import Expr
+from ..ops.custom import custom_op
+from .autodiff import gradients
+from .functions import function, lazy, placeholder
+from .report import explain
+from .tracing import grad, jit, value_and_grad
+
+__all__ = [
+    "Expr",
+    "custom_op",
+    "explain",
+    "function",
+    "grad",
+    "gradients",
+    "jit",
+    "lazy",
+    "placeholder",
+    "value_and_grad",
+]

@@ -1,0 +1,109 @@
+"""Turn a schedule into one straight-line Python function.
+
+The source holds only names made here and the ops' param names. Every value, users' names and keys
+included, is passed by reference through the function's globals.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._op import Expr, Spec
+from . import trees
+from .memory import Schedule, Step
+
+
+def generate(
+    schedule: Schedule, parameters: Sequence[Expr], outline: trees.Outline
+) -> Callable[..., Any]:
+    """Return a function from the parameters' arrays to the outputs, nested as in `outline`."""
+    writer = _Writer(parameters)
+    body = [writer.step(step) for step in schedule.steps]
+    body.append(f"return {writer.result(schedule, outline)}")
+    origins = [step.node.origin for step in schedule.steps]
+
+    def blame(error: Any) -> None:
+        step = error.__traceback__.tb_lineno - 3  # the body starts on the third line
+        if step < len(origins):
+            origins[step].blame(error)
+
+    lines = [
+        f"def plan({', '.join(map(writer.name, parameters))}):",
+        " try:",
+        *(f"  {line}" for line in body),
+        " except Exception as error:",
+        f"  {writer.refer(blame)}(error)",
+        "  raise",
+    ]
+    exec(compile("\n".join(lines), "<xentops plan>", "exec"), writer.globals)
+    return writer.globals.pop("plan")  # left there, it would form a cycle that holds constants
+
+
+class _Writer:
+    def __init__(self, parameters: Sequence[Expr]) -> None:
+        self.globals: dict[str, Any] = {"__name__": __name__}
+        self._global_names: dict[int, str] = {}
+        self._locals = {x: f"a{i}" for i, x in enumerate(parameters)}
+        self._unused = (f"v{i}" for i in itertools.count())
+        self._free: list[str] = []
+
+    def refer(self, value: Any) -> str:
+        name = self._global_names.setdefault(id(value), f"g{len(self._global_names)}")
+        self.globals[name] = value
+        return name
+
+    def name(self, x: Expr) -> str:
+        return self._locals.get(x) or self.refer(x.params["array"])
+
+    def _argument(self, x: Expr | None, takes_scalars: bool) -> str:
+        if x is None:
+            return "None"
+        if x.ndim or takes_scalars or "array" in x.params:
+            return self.name(x)
+        return f"{self.refer(np.asarray)}({self.name(x)})"  # NumPy gives scalars for 0-d results
+
+    def step(self, step: Step) -> str:
+        node, op = step.node, step.node.op
+        arguments = [self._argument(x, op.takes_scalars) for x in node.inputs]
+        if op.prepare:
+            call = op.prepare(*[x if x is None else x.spec for x in node.inputs], **node.params)
+        else:
+            call = op.impl
+            arguments += [f"{key}={self.refer(value)}" for key, value in node.params.items()]
+        if step.out is not None:
+            arguments.append(f"out={self.name(step.out)}")
+
+        # Giving a dead value's name to a result frees it as `del` would.
+        dead = [self._locals.pop(x) for x in step.dead]
+        targets = []
+        for x in step.made:
+            targets.append((dead or self._free or [next(self._unused)]).pop())
+            if x is not None:
+                self._locals[x] = targets[-1]
+        dead += [name for name, x in zip(targets, step.made, strict=True) if x is None]
+        self._free += dead
+        left = targets[0] if type(node.spec) is Spec else f"{', '.join(targets)},"
+        line = f"{left} = {self.refer(call)}({', '.join(arguments)})"
+        return f"{line}; del {', '.join(dead)}" if dead else line
+
+    def result(self, schedule: Schedule, outline: trees.Outline) -> str:
+        outputs = zip(schedule.outputs, schedule.copied, strict=True)
+
+        def leaf(_: trees.Outline) -> str:
+            x, copied = next(outputs)
+            if not x.ndim:
+                return f"{self.name(x)}[()]"
+            return f"{self.refer(np.array)}({self.name(x)})" if copied else self.name(x)
+
+        def container(kind: type, keys: Any, children: list[str]) -> str:
+            items = "".join(f"{child}, " for child in children)
+            if kind in (tuple, list):
+                return f"({items})" if kind is tuple else f"[{items}]"
+            arguments = f"{self.refer(kind)}, {self.refer(keys)}, ({items})"
+            return f"{self.refer(trees.assemble)}({arguments})"
+
+        return trees.unflatten(outline, leaf, self.refer, container)

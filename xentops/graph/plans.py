@@ -1,0 +1,122 @@
+"""From a graph to a plan: bind the sizes, fuse, differentiate, tidy, schedule, generate code."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from .._op import (
+    GRADIENT,
+    PLACEHOLDER,
+    VARIABLE,
+    Expr,
+    Spec,
+    defer,
+    inherited_origin,
+    variable,
+)
+from ..shape import ShapeError, is_symbolic, substitute
+from . import rules, trees
+from .autodiff import differentiate
+from .codegen import generate
+from .memory import Schedule
+from .rewriting import Fired, run_stage, transform
+from .walk import topological
+
+Plan: TypeAlias = Callable[..., Any]
+
+
+class PlanCache(dict[Hashable, Any]):
+    """The latest plans, by what they were made for."""
+
+    LIMIT = 128
+    _lock = threading.Lock()
+
+    def add(self, key: Hashable, plan: Any) -> Any:
+        with self._lock:
+            if len(self) >= self.LIMIT:
+                del self[next(iter(self))]
+            self[key] = plan
+        return plan
+
+
+def make_plan(
+    outputs: Sequence[Expr],
+    outline: trees.Outline,
+    parameters: Sequence[Sequence[Expr]],
+    sizes: Mapping[str, int],
+    rewrite: bool = True,
+) -> Plan:
+    """Return a function that takes an array for each group of leaves in `parameters`."""
+    arguments = [
+        Expr(PLACEHOLDER, (), {}, substitute(group[0].spec, sizes), group[0].origin)
+        for group in parameters
+    ]
+    given = {x: new for group, new in zip(parameters, arguments, strict=True) for x in group}
+    return generate(
+        Schedule(optimize(bind(outputs, given, sizes), rewrite, [])), arguments, outline
+    )
+
+
+def bind(
+    outputs: Sequence[Expr], given: Mapping[Expr, Expr], sizes: Mapping[str, int] | None
+) -> list[Expr]:
+    """Copy a graph onto the `given` leaves, put in the `sizes` and run the checks on them.
+
+    Whatever is differentiated by becomes a variable, so that no rewrite can fuse it away.
+    """
+    nodes = topological(outputs)
+    wrt = {x for node in nodes if node.op is GRADIENT for x in node.inputs[1:]}
+    new: dict[Any, Any] = {None: None}
+    for node in nodes:
+        inputs = tuple([new[x] for x in node.inputs])
+        if node in given:
+            copy = given[node]
+        elif node.op is PLACEHOLDER and sizes is not None:
+            raise TypeError(f"no value was given for the placeholder {node.params['name']!r}")
+        elif node.op is VARIABLE and node not in wrt:
+            copy = inputs[0]
+        elif sizes or (sizes is not None and is_symbolic(tuple(node.params.values()))):
+            copy = _with_sizes(node, inputs, sizes)
+        else:
+            copy = node.with_inputs(inputs)
+        new[node] = variable(copy) if node in wrt and node.op is not VARIABLE else copy
+    return [new[x] for x in outputs]
+
+
+def _with_sizes(node: Expr, inputs: tuple[Any, ...], sizes: Mapping[str, int]) -> Expr:
+    try:
+        for check in node.checks:
+            check.enforce(sizes)
+        params = {key: substitute(value, sizes) for key, value in node.params.items()}
+        spec = substitute(node.spec, sizes)
+    except (KeyError, ShapeError) as cause:
+        problem = f"no input gives the size {cause}" if type(cause) is KeyError else cause
+        error = ShapeError(f"{node.op.name}: {problem}")
+        node.origin.blame(error)
+        raise error from None
+    if node.op.infer is NotImplemented:
+        return Expr(node.op, inputs, params, spec, node.origin)
+    # With numbers, a shape rule may refuse what it had to let pass.
+    token = inherited_origin.set(node.origin)
+    try:
+        copy = defer(node.op, inputs, params)
+    finally:
+        inherited_origin.reset(token)
+    return copy if type(spec) is Spec else copy[0].inputs[0]
+
+
+def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[Expr]:
+    """Return a bound graph as it will run."""
+    ops = {node.op for node in topological(outputs)}
+    if rewrite:
+        for stage in ("stabilize", "absorb", "specialize"):
+            outputs = run_stage(outputs, stage, log)
+    if GRADIENT in ops:
+        outputs = differentiate(outputs)
+    if rewrite:
+        return rules.merge_losses(run_stage(outputs, "finish", log), log)
+    if GRADIENT in ops:
+        return transform(outputs, lambda op: [rules.drop_variable] * (op is VARIABLE), log)
+    return list(outputs)

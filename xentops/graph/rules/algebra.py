@@ -1,0 +1,155 @@
+"""Constants, identities, and fewer spellings for the other rules to know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._op import CONSTANT, SMALL_BYTES, VARIABLE, Expr, Spec, as_expr, defer, is_floating
+from ...ops.basics import (
+    ADD,
+    ARANGE,
+    ASTYPE,
+    BROADCAST_TO,
+    DIVIDE,
+    EXP,
+    MULTIPLY,
+    NEGATIVE,
+    POWER,
+    RECIPROCAL,
+    RESHAPE,
+    SCATTER_ADD,
+    SUBTRACT,
+    TRANSPOSE,
+    WHERE,
+)
+from ...ops.basics.layout import broadcast_to, reshape, transpose
+from ...shape import element_count, is_symbolic
+from ..rewriting import rewrite, used_once
+from .matching import either_order, is_real, number
+
+
+@rewrite()
+def fold_constants(node: Expr) -> Any:
+    """Compute now what depends only on small constants."""
+    op = node.op
+    for x in node.inputs:
+        if x is not None and (x.op is not CONSTANT or x.params["array"].nbytes > SMALL_BYTES):
+            return None
+    # A broadcast takes no memory as it is, and the loss rules look for `arange`.
+    if op.impl is NotImplemented or op.random or op.opaque or op in (BROADCAST_TO, ARANGE):
+        return None
+    return _folded(node)
+
+
+def _folded(node: Expr) -> Any:
+    specs = [node.spec] if type(node.spec) is Spec else node.spec
+    if is_symbolic((*specs, *node.params.values())) or any(
+        element_count(spec.shape) * spec.dtype.itemsize > SMALL_BYTES for spec in specs
+    ):
+        return None
+    arrays = [x if x is None else x.params["array"] for x in node.inputs]
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            value = node.op.impl(*arrays, **node.params)
+    except (ArithmeticError, IndexError, ValueError):
+        return None  # the error or warning belongs to the call
+    return as_expr(value) if type(node.spec) is Spec else tuple(map(as_expr, value))
+
+
+@rewrite(ARANGE, stage="finish")
+def fold_arange(node: Expr) -> Any:
+    """Make a small `arange` a constant, now that no rule looks for it."""
+    return _folded(node)
+
+
+@rewrite(VARIABLE, stage="finish")
+def drop_variable(node: Expr) -> Any:
+    """Remove what only marked a value for differentiation."""
+    return node.inputs[0]
+
+
+@rewrite(ADD, SUBTRACT, MULTIPLY, DIVIDE, POWER)
+def drop_neutral_operand(node: Expr) -> Any:
+    """x + 0, x - 0, x * 1, x / 1 and x ** 1 -> x. Not x * 0 or x - x, which would hide a NaN."""
+    neutral = 0 if node.op in (ADD, SUBTRACT) else 1
+    for x, other in either_order(node) if node.op in (ADD, MULTIPLY) else [node.inputs]:
+        if number(other) == neutral and is_real(node) and x.spec == node.spec:
+            return x
+    return None
+
+
+@rewrite(ASTYPE)
+def drop_same_cast(node: Expr) -> Any:
+    """A cast to the same dtype -> its input."""
+    return node.inputs[0]  # the driver turns down any other dtype
+
+
+@rewrite(POWER)
+def power_to_square(node: Expr) -> Any:
+    """x ** 2 -> square(x)."""
+    return np.square(node.inputs[0]) if number(node.inputs[1]) == 2 and is_real(node) else None
+
+
+@rewrite(NEGATIVE, ADD, SUBTRACT, MULTIPLY)
+def cancel_signs(node: Expr) -> Any:
+    """-(-x) -> x, a + (-b) -> a - b, a - (-b) -> a + b and x * -1 -> -x."""
+    if not is_floating(node.dtype) or any(x.dtype != node.dtype for x in node.inputs):
+        return None
+    if node.op is NEGATIVE:
+        return node.inputs[0].inputs[0] if node.inputs[0].op is NEGATIVE else None
+    for a, b in [node.inputs] if node.op is SUBTRACT else either_order(node):
+        if node.op is MULTIPLY:
+            if number(b) == -1:
+                return -a
+        elif b.op is NEGATIVE:
+            return a - b.inputs[0] if node.op is ADD else a + b.inputs[0]
+    return None
+
+
+@rewrite(MULTIPLY)
+def reciprocal_to_division(node: Expr) -> Any:
+    """exp(x) * (1 / b) -> exp(x) / b, which may be a softmax."""
+    for a, inverse in either_order(node):
+        divides = inverse.op is DIVIDE and number(inverse.inputs[0]) == 1
+        if (divides or inverse.op is RECIPROCAL) and is_floating(inverse.dtype):
+            b = inverse.inputs[-1]
+            if a.op is EXP and b.dtype == inverse.dtype:
+                return a / b
+    return None
+
+
+@rewrite(RESHAPE, TRANSPOSE, BROADCAST_TO)
+def merge_views(node: Expr) -> Any:
+    """Two reshapes, transposes or broadcasts in a row -> one, or none."""
+    (inner,) = node.inputs
+    if inner.op is not node.op:
+        return inner if node.op is not TRANSPOSE else None  # stands only if the shape is the same
+    if node.op is TRANSPOSE:
+        return transpose(inner.inputs[0], [inner.params["axes"][i] for i in node.params["axes"]])
+    return (reshape if node.op is RESHAPE else broadcast_to)(inner.inputs[0], node.shape)
+
+
+@rewrite(stage="finish")
+def postpone_broadcast(node: Expr) -> Any:
+    """f(broadcast(a), b) -> broadcast(f(a, b)) for an elementwise f, which then does less."""
+    if BROADCAST_TO not in [x.op for x in node.inputs if x is not None] or node.size == 0:
+        return None
+    if not (isinstance(node.op.impl, np.ufunc) and not node.op.impl.signature):
+        if node.op is RESHAPE and node.inputs[0].inputs[0].size == 1:
+            return broadcast_to(reshape(node.inputs[0].inputs[0], ()), node.shape)
+        if node.op not in (WHERE, ASTYPE):
+            return None
+    inputs = [x.inputs[0] if x.op is BROADCAST_TO else x for x in node.inputs]
+    return broadcast_to(defer(node.op, inputs, node.params), node.shape)
+
+
+@rewrite(ADD, stage="finish")
+def scatter_into_sum(node: Expr) -> Any:
+    """a + zeros.at[i].add(y) -> a.at[i].add(y), so that each gradient of a part costs that part."""
+    for a, part in either_order(node):
+        alone = part.op is SCATTER_ADD and number(part.inputs[0]) == 0 and used_once(part)
+        if alone and a.spec == part.spec:
+            return part.with_inputs((a, *part.inputs[1:]))
+    return None

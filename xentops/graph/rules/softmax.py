@@ -1,0 +1,251 @@
+"""Hand-written softmax, log-softmax and logsumexp to the kernels, and what those can absorb."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ..._op import Expr, defer
+from ...ops.basics import (
+    ADD,
+    ARGMAX,
+    DIVIDE,
+    EXP,
+    INDEX,
+    LOG,
+    MAX,
+    MULTIPLY,
+    NEGATIVE,
+    RESHAPE,
+    SUBTRACT,
+    SUM,
+    TRANSPOSE,
+    WHERE,
+)
+from ...ops.basics.layout import reshape
+from ...ops.logsumexp import LOGSUMEXP, logsumexp
+from ...ops.loss import CROSS_ENTROPY
+from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
+from ..rewriting import rewrite, used_once
+from .matching import (
+    Axes,
+    aligned_reduction,
+    axes_of,
+    axis_param,
+    either_order,
+    is_kernel_float,
+    is_plain,
+    number,
+    unreshaped,
+)
+
+
+def is_exp(node: Expr) -> bool:
+    """Tell whether `node` is an exponential that the kernels can take over."""
+    return node.op is EXP and is_kernel_float(node)
+
+
+def exponent(node: Expr) -> Any:
+    """Return the input of an exponential, in the dtype that NumPy computes it in."""
+    return node.inputs[0].astype(node.dtype)
+
+
+@rewrite(SOFTMAX, LOG_SOFTMAX, LOGSUMEXP)
+def normalize_axis(node: Expr) -> Any:
+    """Spell `axis` one way, and make ``keepdims`` a reshape, as for the other reductions."""
+    if node.op is LOGSUMEXP and (node.inputs[3] is not None or node.params["return_sign"]):
+        return None
+    axis = axis_param(axes_of(node))
+    if node.params.get("keepdims"):
+        params = {**node.params, "axis": axis, "keepdims": False}
+        return reshape(defer(node.op, node.inputs, params), node.shape)
+    if axis == node.params["axis"]:
+        return None
+    return defer(node.op, node.inputs, {**node.params, "axis": axis})
+
+
+@rewrite(DIVIDE, stage="stabilize")
+def fuse_softmax(node: Expr) -> Any:
+    """exp(x) / sum(exp(x)) -> softmax(x), also as ``e.T / e.sum(1)``."""
+    e, total = node.inputs
+    flipped = e.op is TRANSPOSE and e.ndim == 2 and total.ndim == 1
+    if flipped:
+        e, total = e.inputs[0], total[:, None]
+    if is_exp(e) and (summed := aligned_reduction(total, SUM, e)) is not None:
+        result = softmax(exponent(e), axis_param(axes_of(summed)))
+        return result.T if flipped else result
+    return None
+
+
+@rewrite(LOG, stage="stabilize")
+def fuse_logsumexp(node: Expr) -> Any:
+    """log(sum(exp(x))) -> logsumexp(x), also with a mean, or with weights on the terms."""
+    total, count = unreshaped(node.inputs[0]), 1
+    if total.op is DIVIDE:
+        total, count = unreshaped(total.inputs[0]), number(total.inputs[1])
+    if total.op is not SUM or count is None or not 0 < count < math.inf:
+        return None
+    (terms,) = total.inputs
+    for e, weights in either_order(terms) if terms.op is MULTIPLY else [(terms, None)]:
+        if is_exp(e) and e.spec == terms.spec and total.size == node.size:
+            b = None if weights is None else weights.astype(e.dtype)
+            result = logsumexp(exponent(e), axis_param(axes_of(total)), b=b)
+            return reshape(result if count == 1 else result - math.log(count), node.shape)
+    return None
+
+
+@rewrite(SUBTRACT, stage="stabilize")
+def fuse_log_softmax(node: Expr) -> Any:
+    """x - logsumexp(x) -> log_softmax(x), and logsumexp(x) - x to its negative."""
+    for x, other in either_order(node):
+        total = aligned_reduction(other, LOGSUMEXP, x)
+        if total is not None and is_plain(total):
+            result = log_softmax(x, total.params["axis"])
+            return result if x is node.inputs[0] else -result
+    return None
+
+
+@rewrite(LOG, EXP, stage="stabilize")
+def swap_softmax_and_log(node: Expr) -> Any:
+    """log(softmax(x)) <-> log_softmax(x) and exp(log_softmax(x)), through views and indexing."""
+    source, target = (SOFTMAX, LOG_SOFTMAX) if node.op is LOG else (LOG_SOFTMAX, SOFTMAX)
+    views: list[Expr] = []
+    (inner,) = node.inputs
+    while inner.op in (INDEX, RESHAPE, TRANSPOSE) and len(views) < 4:
+        views.append(inner)
+        inner = inner.inputs[0]
+    if inner.op is not source or not is_kernel_float(inner):
+        return None
+    result = defer(target, inner.inputs, inner.params)
+    for view in reversed(views):
+        result = view.with_inputs((result, *view.inputs[1:]))
+    return result
+
+
+def _unshifted(z: Expr, axes: Axes) -> tuple[Expr, Expr] | None:
+    """Return x and m if `z` is x - m, with m a maximum of x that is the same all along `axes`."""
+    if z.op is SUBTRACT and is_kernel_float(z):
+        x, shift = z.inputs
+        largest = aligned_reduction(shift, MAX, x)
+        if largest is not None and set(axes) <= set(axes_of(largest)):
+            return x, largest
+    return None
+
+
+@rewrite(SOFTMAX, LOG_SOFTMAX, CROSS_ENTROPY, stage="stabilize")
+def drop_max_shift(node: Expr) -> Any:
+    """softmax(x - max(x)) -> softmax(x), and the same for log_softmax and cross_entropy."""
+    z, options = node.inputs[0], node.params.get("options")
+    if options and (options.softcap or options.z_loss):
+        return None
+    found = _unshifted(z, (options.axis % z.ndim,) if options else axes_of(node))
+    return found and defer(node.op, (found[0], *node.inputs[1:]), node.params)
+
+
+@rewrite(ADD, stage="stabilize")
+def drop_logsumexp_shift(node: Expr) -> Any:
+    """logsumexp(x - max(x)) + max(x) -> logsumexp(x)."""
+    for shifted, shift in either_order(node):
+        total = unreshaped(shifted)
+        if total.op is not LOGSUMEXP or total.params["scale"] != 1:
+            continue
+        z, weights = total.inputs[0], total.inputs[3]
+        if weights is not None and weights.ndim > z.ndim:
+            continue
+        found = _unshifted(z, axes_of(total))
+        if found is None or found[1] is not unreshaped(shift):
+            continue
+        same_rows = axes_of(found[1]) == axes_of(total) and shift.size == shifted.size
+        if total.size == node.size and (same_rows or shift.size == 1):
+            return reshape(total.with_inputs((found[0], *total.inputs[1:])), node.shape)
+    return None
+
+
+@rewrite(ARGMAX, stage="stabilize")
+def argmax_of_softmax(node: Expr) -> Any:
+    """argmax(softmax(z)) -> argmax(z) along the same axis, and the same for log_softmax."""
+    (inner,), axis = node.inputs, node.params["axis"]
+    if inner.op not in (SOFTMAX, LOG_SOFTMAX) or not is_kernel_float(inner):
+        return None
+    x, bias, where = inner.inputs
+    # In half precision, the kernel's z is wider than any that could be built here.
+    if axes_of(inner) != (axis,) or not (is_plain(inner) or inner.dtype.itemsize > 2):
+        return None
+    z = x.astype(inner.dtype) * inner.params["scale"]
+    z = z if bias is None else z + bias.astype(z.dtype)
+    return (z if where is None else np.where(where, z, -np.inf)).argmax(axis)
+
+
+# The three rules below peel z = where(mask, scale * x + bias, -inf) from the outside in.
+
+_ABSORBERS = SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, CROSS_ENTROPY
+
+
+def _arguments(node: Expr) -> dict[str, Any] | None:
+    """Return a kernel's inputs and scale by name, if its first input is its own to take apart."""
+    z, options = node.inputs[0], node.params.get("options")
+    named = dict(zip(node.op.input_names[1:], node.inputs[1:], strict=True))
+    if not (is_kernel_float(z) and used_once(z)) or node.params.get("wrt"):
+        return None
+    scale = options.scale if options else node.params["scale"]
+    return None if named.get("b") is not None else {**named, "scale": scale}
+
+
+def _absorbed(node: Expr, x: Expr, arguments: dict[str, Any]) -> Any:
+    if x.spec != node.inputs[0].spec:
+        return None
+    scale, options = arguments.pop("scale"), node.params.get("options")
+    changed = {"options": options._replace(scale=scale)} if options else {"scale": scale}
+    return defer(node.op, (x, *arguments.values()), {**node.params, **changed})
+
+
+@rewrite(*_ABSORBERS, stage="absorb")
+def absorb_mask(node: Expr) -> Any:
+    """softmax(where(mask, x, -inf)) -> softmax(x, where=mask)."""
+    z, options = node.inputs[0], node.params.get("options")
+    if z.op is not WHERE or not (arguments := _arguments(node)) or arguments["scale"] <= 0:
+        return None
+    if options and (options.softcap or options.label_smoothing):
+        return None  # these tell -inf from an absent entry
+    mask, x, fill = z.inputs
+    if number(x) == -np.inf:
+        mask, x, fill = ~mask, fill, x
+    if number(fill) != -np.inf:
+        return None
+    arguments["where"] = mask if arguments["where"] is None else mask & arguments["where"]
+    return _absorbed(node, x, arguments)
+
+
+@rewrite(*_ABSORBERS, stage="absorb")
+def absorb_bias(node: Expr) -> Any:
+    """softmax(x + b) -> softmax(x, bias=b)."""
+    z = node.inputs[0]
+    if z.op not in (ADD, SUBTRACT) or not (arguments := _arguments(node)):
+        return None
+    x, bias = z.inputs
+    if z.op is ADD and (x.spec != z.spec or (bias.spec == z.spec and bias.depth > x.depth)):
+        x, bias = bias, x
+    factor = arguments["scale"] * (1 if z.op is ADD else -1)
+    if arguments["bias"] is not None or (factor != 1 and bias.shape == z.shape):
+        return None
+    if factor != 1 and (abs(factor) > 1 or z.dtype.itemsize < 4):
+        return None  # a bias that masks with the lowest float would overflow
+    arguments["bias"] = bias if factor == 1 else bias.astype(z.dtype) * factor
+    return _absorbed(node, x, arguments)
+
+
+@rewrite(*_ABSORBERS, stage="absorb")
+def absorb_scale(node: Expr) -> Any:
+    """softmax(c * x) -> softmax(x, scale=c), also for x / c and -x."""
+    z = node.inputs[0]
+    if z.op not in (MULTIPLY, DIVIDE, NEGATIVE) or not (arguments := _arguments(node)):
+        return None
+    x, factor = z.inputs[0], -1 if z.op is NEGATIVE else number(z.inputs[1])
+    if z.op is MULTIPLY and factor is None:
+        x, factor = z.inputs[1], number(x)
+    if not factor:
+        return None
+    arguments["scale"] *= 1 / factor if z.op is DIVIDE else factor
+    return _absorbed(node, x, arguments) if 1e-30 < abs(arguments["scale"]) < 1e30 else None

@@ -1,0 +1,172 @@
+"""jit and grad: running plain NumPy code on lazy values."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._array_methods import tracing
+from .._op import PLACEHOLDER, Expr, array_spec, as_expr, variable
+from . import trees
+from .autodiff import checked_gradients
+from .functions import evaluate, lazy
+from .plans import PlanCache, make_plan
+
+_Function = Callable[..., Any]
+
+
+def _call_traced(f: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    token = tracing.set(True)
+    try:
+        return f(*args, **kwargs)
+    finally:
+        tracing.reset(token)
+
+
+def trace(
+    f: _Function, arguments: trees.Outline, leaves: Sequence[Any]
+) -> tuple[list[Expr], list[Expr], trees.Outline]:
+    """Call `f` on placeholders for flattened (args, kwargs); return them and its results."""
+    parameters: list[Expr] = []
+
+    def stand_in(outline: trees.Outline) -> Expr:
+        node = leaves[len(parameters)]
+        if type(node) is not Expr:
+            node = Expr(PLACEHOLDER, (), {"name": f"arg{len(parameters)}"}, array_spec(node))
+            node.weak = outline[0] == trees.NUMBER
+        parameters.append(node)
+        return node
+
+    outputs: list[Any] = []
+    outline = trees.flatten(_call_traced(f, *trees.unflatten(arguments, stand_in)), outputs)
+    return parameters, [as_expr(x) for x in outputs], outline
+
+
+def jit(f: _Function) -> _Function:
+    """Return `f` as a fused plan, traced once for each set of shapes and dtypes.
+
+    Parameters
+    ----------
+    f : callable
+        Plain NumPy code. It takes and returns arrays, numbers, and tuples, lists and dicts of
+        them. Its side effects, and its reads of other variables, happen only while it is traced.
+        A new value of a bool, string or None argument traces it again.
+
+    Examples
+    --------
+    >>> stable = xo.jit(lambda x: np.log(np.exp(x).sum()))
+    >>> float(stable(np.array([1000.0, -np.inf])))
+    1000.0
+    """
+    _check_callable("jit", f)
+    plans = PlanCache()
+    flatten = trees.flatten
+
+    @functools.wraps(f)
+    def jitted(*args: Any, **kwargs: Any) -> Any:
+        if tracing.get():
+            return f(*args, **kwargs)
+        leaves: list[Any] = []
+        key = flatten((args, kwargs) if kwargs else args, leaves), not kwargs
+        plan = plans.get(key)
+        if plan is None:
+            if Expr in map(type, leaves):
+                return f(*args, **kwargs)
+            parameters, outputs, outline = trace(f, flatten((args, kwargs), []), leaves)
+            plan = plans.add(key, make_plan(outputs, outline, [[x] for x in parameters], {}))
+        return plan(*leaves)
+
+    return jitted
+
+
+def value_and_grad(f: _Function, argnums: int | Sequence[int] = 0) -> _Function:
+    """Return a function that gives the value of `f` and its gradient.
+
+    Parameters
+    ----------
+    f : callable
+        Plain NumPy code that returns a scalar. It runs on every call; wrap the result in `jit`
+        to skip that.
+    argnums : int or tuple of ints
+        The positional arguments to differentiate by. Each is an array, a number, or a tuple, list
+        or dict of them, and its gradient is nested alike. Integers count as float64.
+
+    Examples
+    --------
+    >>> value, gradient = xo.value_and_grad(lambda x: (x**2).sum())(np.array([1.0, 2.0]))
+    >>> float(value), gradient
+    (5.0, array([2., 4.]))
+    """
+    return _differentiated("value_and_grad", f, argnums)
+
+
+def grad(f: _Function, argnums: int | Sequence[int] = 0) -> _Function:
+    """Return a function that gives the gradient of `f`.
+
+    Parameters
+    ----------
+    f, argnums
+        As for `value_and_grad`.
+
+    Examples
+    --------
+    >>> float(xo.grad(xo.grad(lambda x: x**3))(2.0))
+    12.0
+    """
+    return _differentiated("grad", f, argnums)
+
+
+def _check_callable(caller: str, f: object) -> None:
+    if not callable(f):
+        raise TypeError(f"{caller}: f must be a function, got {type(f).__name__}")
+
+
+def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> _Function:
+    _check_callable(caller, f)
+    several = isinstance(argnums, (tuple, list, range))
+    numbers: Any = argnums if several else [argnums]
+    if not all(isinstance(i, (int, np.integer)) for i in numbers):
+        raise TypeError(f"{caller}: argnums must be an int or a tuple of ints, got {argnums!r}")
+
+    @functools.wraps(f)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        if not all(-len(args) <= i < len(args) for i in numbers):
+            raise TypeError(
+                f"{caller}: argnums is {argnums}, but the call has {len(args)} positional arguments"
+            )
+        chosen = dict.fromkeys(i % len(args) for i in numbers)
+        leaves: list[Any] = []
+        outline = trees.flatten([args[i] for i in chosen], leaves)
+        remaining, wrt = iter(leaves), []
+
+        def stand_in(outline: trees.Outline) -> Expr:
+            x = lazy(next(remaining))
+            wrt.append(variable(x.astype(np.float64) if x.dtype.kind in "biu" else x))
+            wrt[-1].weak = x.weak or outline[0] == trees.NUMBER
+            return wrt[-1]
+
+        traced = dict(zip(chosen, trees.unflatten(outline, stand_in), strict=True))
+        cost = _call_traced(f, [traced.get(i, a) for i, a in enumerate(args)], kwargs)
+        if not isinstance(cost, (Expr, float, np.ndarray, np.generic)):
+            raise TypeError(f"{caller}: f must return a float scalar, got {type(cost).__name__}")
+        cost = as_expr(cost)
+        found = trees.refill(outline, checked_gradients(caller, cost, wrt))
+        by_position = dict(zip(chosen, found, strict=True))
+        result: Any = tuple(by_position[i % len(args)] for i in numbers)
+        result = result if several else result[0]
+        result = result if caller == "grad" else (cost, result)
+        if tracing.get() or _holds_lazy((args, kwargs)):
+            return result
+        outputs: list[Expr] = []
+        return evaluate(outputs, trees.flatten(result, outputs), {})
+
+    return differentiated
+
+
+def _holds_lazy(tree: Any) -> bool:
+    if isinstance(tree, (tuple, list, dict)):
+        return any(map(_holds_lazy, tree.values() if isinstance(tree, dict) else tree))
+    return type(tree) is Expr

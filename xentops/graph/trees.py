@@ -1,0 +1,83 @@
+"""Arguments and results that nest arrays in tuples, lists and dicts."""
+
+from __future__ import annotations
+
+import enum
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import ndarray
+
+from .._arrays import as_array
+from .._op import Expr, as_expr
+from ..shape import Symbolic
+
+# A hashable description of a tree. Plain tuples, since `jit` builds one on every call:
+# (ARRAY, shape, dtype), (NUMBER, type, dtype), (LAZY, None, None), (STATIC, type, value), or
+# (a container's type, its keys or None, its children's outlines).
+Outline: TypeAlias = tuple[Any, Any, Any]
+ARRAY, NUMBER, LAZY, STATIC = "array", "number", "lazy", "static"
+
+# What a trace may depend on by value. Other objects could change behind a cached plan.
+_STATIC_TYPES = (
+    *(type(None), type(...), bool, str, bytes, type, enum.Enum, np.dtype, np.ufunc),
+    *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type(np.sum)),
+)
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Outline:
+    """Append the arrays and lazy values in `tree` to `leaves`, and return its outline."""
+    kind = type(tree)
+    if kind is ndarray:
+        leaves.append(tree)
+        return ARRAY, tree.shape, tree.dtype
+    if isinstance(tree, (tuple, list)):
+        return kind, None, tuple([flatten(child, leaves) for child in tree])
+    if isinstance(tree, dict):
+        return kind, tuple(tree), tuple([flatten(child, leaves) for child in tree.values()])
+    if kind in (float, int, complex):
+        leaves.append(np.array(tree, kind))
+        return NUMBER, kind, leaves[-1].dtype
+    if kind in (Expr, Symbolic):
+        leaves.append(as_expr(tree))
+        return LAZY, None, None
+    if isinstance(tree, _STATIC_TYPES):
+        return STATIC, kind, tree
+    if hasattr(tree, "__array__") or kind is np.random.Generator:
+        return flatten(as_array("an argument", tree), leaves)
+    raise TypeError(
+        f"a traced function takes and returns arrays, numbers, and tuples, lists and dicts of "
+        f"them; got {kind.__name__}, so pass its arrays instead, or close over it"
+    )
+
+
+def unflatten(
+    outline: Outline,
+    leaf: Callable[[Outline], Any],
+    static: Callable[[Any], Any] = lambda value: value,
+    container: Callable[..., Any] | None = None,
+) -> Any:
+    """Build the tree again, with `leaf` called for each of its leaves in turn."""
+    kind, keys, content = outline
+    if isinstance(kind, str):
+        return static(content) if kind == STATIC else leaf(outline)
+    children = [unflatten(child, leaf, static, container) for child in content]
+    return (container or assemble)(kind, keys, children)
+
+
+def assemble(kind: Any, keys: Sequence[Any] | None, children: Sequence[Any]) -> Any:
+    """Return a container of this type. Subclasses with constructors of their own become plain."""
+    if keys is not None:
+        return (kind if kind is OrderedDict else dict)(zip(keys, children, strict=True))
+    if hasattr(kind, "_make"):
+        return kind._make(children)
+    return tuple(children) if issubclass(kind, tuple) else list(children)
+
+
+def refill(outline: Outline, leaves: Sequence[Any]) -> Any:
+    """Build the tree again with other leaves."""
+    remaining = iter(leaves)
+    return unflatten(outline, lambda _: next(remaining))

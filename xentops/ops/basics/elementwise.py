@@ -1,0 +1,224 @@
+"""Ufuncs, `where` and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ..._array_methods import HANDLERS, handles
+from ..._arrays import Array
+from ..._op import Expr, Op, Spec, as_expr, defer, is_weak
+from ...shape import Symbolic, broadcast_shapes
+
+# Per ufunc and input, the gradient from the upstream g, the result y and the inputs.
+_GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
+    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
+    "subtract": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
+    "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
+    "divide": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
+    "remainder": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)),
+    # The guards keep 0 ** 0 and log(0) from turning a gradient of 0 into NaN.
+    "power": (
+        lambda g, y, a, b: g * b * a ** np.where(b == 0, 1, b.astype(y.dtype) - 1),
+        lambda g, y, a, b: g * y * np.log(np.where(a == 0, 1, a.astype(y.dtype))),
+    ),
+    "maximum": (lambda g, y, a, b: _if_larger(g, a, b), lambda g, y, a, b: _if_larger(g, b, a)),
+    "minimum": (lambda g, y, a, b: _if_larger(g, b, a), lambda g, y, a, b: _if_larger(g, a, b)),
+    "logaddexp": (lambda g, y, a, b: g * np.exp(a - y), lambda g, y, a, b: g * np.exp(b - y)),
+    "hypot": (lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
+    "arctan2": (
+        lambda g, y, a, b: g * b / np.square(np.hypot(a, b)),
+        lambda g, y, a, b: -g * a / np.square(np.hypot(a, b)),
+    ),
+    "negative": (lambda g, y, x: -g,),
+    "positive": (lambda g, y, x: g,),
+    "absolute": (lambda g, y, x: g * np.sign(x),),
+    "fabs": (lambda g, y, x: g * np.sign(x),),
+    "square": (lambda g, y, x: 2 * g * x,),
+    "sqrt": (lambda g, y, x: 0.5 * g / y,),
+    "cbrt": (lambda g, y, x: g / (3 * y * y),),
+    "reciprocal": (lambda g, y, x: -g * y * y,),
+    "exp": (lambda g, y, x: g * y,),
+    "exp2": (lambda g, y, x: math.log(2) * g * y,),
+    "expm1": (lambda g, y, x: g * np.exp(x),),
+    "log": (lambda g, y, x: g / x,),
+    "log2": (lambda g, y, x: g / math.log(2) / x,),
+    "log10": (lambda g, y, x: g / math.log(10) / x,),
+    "log1p": (lambda g, y, x: g / (1 + x),),
+    "sin": (lambda g, y, x: g * np.cos(x),),
+    "cos": (lambda g, y, x: -g * np.sin(x),),
+    "tan": (lambda g, y, x: g * (1 + y * y),),
+    "sinh": (lambda g, y, x: g * np.cosh(x),),
+    "cosh": (lambda g, y, x: g * np.sinh(x),),
+    "tanh": (lambda g, y, x: g * (1 - y * y),),
+    "arcsin": (lambda g, y, x: g / np.sqrt((1 - x) * (1 + x)),),
+    "arccos": (lambda g, y, x: -g / np.sqrt((1 - x) * (1 + x)),),
+    "arctan": (lambda g, y, x: g / (1 + x * x),),
+    "arcsinh": (lambda g, y, x: g / np.hypot(x, 1),),
+    "arccosh": (lambda g, y, x: g / np.sqrt((x - 1) * (x + 1)),),
+    "arctanh": (lambda g, y, x: g / ((1 - x) * (1 + x)),),
+    # SciPy's ufuncs arrive through the same protocol.
+    "expit": (lambda g, y, x: g * y * (1 - y),),
+    "erf": (lambda g, y, x: 2 / math.sqrt(math.pi) * g * np.exp(-x * x),),
+    "floor_divide": (None, None),
+    **dict.fromkeys(("sign", "floor", "ceil", "rint", "trunc"), (None,)),
+}
+_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+_PYTHON_TYPES = {"i": int, "f": float, "c": complex}
+_UFUNC_OPS: dict[np.ufunc, Op] = {}
+
+
+@lru_cache(maxsize=1024)
+def _loop_dtypes(ufunc: np.ufunc, *given: Any) -> tuple[np.dtype[Any], ...]:
+    return ufunc.resolve_dtypes((*given, None))
+
+
+def ufunc_op(ufunc: np.ufunc) -> Op:
+    """Return the one op that applies an elementwise `ufunc`."""
+    if ufunc in _UFUNC_OPS:
+        return _UFUNC_OPS[ufunc]
+
+    def infer(*inputs: Expr) -> Spec:
+        dtype = _loop_dtypes(ufunc, *[x.dtype for x in inputs])[-1]
+        return Spec(broadcast_shapes(*[x.shape for x in inputs]), dtype)
+
+    def pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
+        rules = zip(_GRADIENTS[ufunc.__name__], wanted, strict=True)
+        return [rule(g, y, *inputs) if rule and needed else None for rule, needed in rules]
+
+    op = Op(
+        ufunc.__name__,
+        ("x1", "x2")[: ufunc.nin],
+        infer,
+        ufunc,
+        pullback if ufunc.__name__ in _GRADIENTS else None,
+        in_place=tuple(range(ufunc.nin)),
+        takes_scalars=True,
+    )
+    return _UFUNC_OPS.setdefault(ufunc, op)
+
+
+ADD, SUBTRACT, NEGATIVE = map(ufunc_op, (np.add, np.subtract, np.negative))
+MULTIPLY, DIVIDE, RECIPROCAL = map(ufunc_op, (np.multiply, np.divide, np.reciprocal))
+EXP, LOG, POWER = map(ufunc_op, (np.exp, np.log, np.power))
+
+
+def _operand(value: Any) -> Any:
+    """Return a node, or a Python number that still waits for its dtype."""
+    return value if type(value) in (int, float, complex) else as_expr(value)
+
+
+def _promotion_type(operand: Any) -> Any:
+    if type(operand) is not Expr:
+        return type(operand)
+    return _PYTHON_TYPES[operand.dtype.kind] if operand.weak else operand.dtype
+
+
+@handles("ufunc")
+def apply_ufunc(ufunc: np.ufunc, *values: Any, dtype: Any = None, **unsupported: Any) -> Expr:
+    """Build a ufunc's node. Python numbers get their dtype here, so no op needs to know of them."""
+    if unsupported:
+        raise TypeError(f"{ufunc.__name__}: lazy values do not support {', '.join(unsupported)}=")
+    if dtype is not None:
+        values = tuple(astype(value, dtype, casting="same_kind") for value in values)
+    if ufunc in HANDLERS:
+        return HANDLERS[ufunc](*values)
+    if ufunc.signature or ufunc.nout != 1:
+        raise TypeError(f"{ufunc.__name__} is not supported on lazy values")
+    operands = [_operand(value) for value in values]
+    if any(map(is_weak, operands)):
+        dtypes = _loop_dtypes(ufunc, *map(_promotion_type, operands))
+        for i, operand in enumerate(operands):
+            # An integer that the other side's dtype cannot hold still compares exactly.
+            if is_weak(operand) and not (ufunc in _COMPARISONS and dtypes[i].kind in "iu"):
+                operands[i] = astype(operand, dtypes[i])
+    return defer(ufunc_op(ufunc), operands, {})
+
+
+@handles("operator")
+def _apply_operator(ufunc: np.ufunc, *values: Any) -> Expr:
+    node = apply_ufunc(ufunc, *values)
+    node.weak = all(map(is_weak, values)) and node.dtype.kind in _PYTHON_TYPES
+    return node
+
+
+ASTYPE: Op = Op(
+    "astype",
+    ("x",),
+    lambda x, dtype: Spec(x.shape, dtype),
+    lambda x, dtype: x.astype(dtype),
+    lambda inputs, y, g, wanted, dtype: [g],
+    takes_scalars=True,
+)
+
+
+@handles("astype", getattr(np, "astype", "astype"))
+def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Expr:
+    """Return `x` as a node of exactly this dtype."""
+    dtype = np.dtype(dtype)
+    if type(x) in (int, float, complex):
+        return as_expr(np.array(x, dtype))
+    x = as_expr(x)
+    if x.dtype == dtype and not x.weak:
+        return x
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
+    return defer(ASTYPE, (x,), {"dtype": dtype})
+
+
+@handles(np.result_type)
+def result_type(*values: Any) -> np.dtype[Any]:
+    """Return the dtype that `values` promote to."""
+    lazy = (Expr, Symbolic)
+    kinds = [_promotion_type(as_expr(v)) if isinstance(v, lazy) else None for v in values]
+    stand_ins = [
+        value if kind is None else kind() if isinstance(kind, type) else kind
+        for value, kind in zip(values, kinds, strict=True)
+    ]
+    return np.result_type(*stand_ins)
+
+
+WHERE: Op = Op(
+    "where",
+    ("condition", "x", "y"),
+    lambda condition, x, y: Spec(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype),
+    np.where,
+    lambda inputs, y, g, wanted: [None, np.where(inputs[0], g, 0), np.where(inputs[0], 0, g)],
+    takes_scalars=True,
+)
+
+
+@handles(np.where)
+def where(condition: Any, *branches: Any) -> Expr:
+    """Choose between two values."""
+    if len(branches) != 2:
+        raise TypeError("where needs both x and y: alone, its shape would depend on lazy values")
+    x, y = map(_operand, branches)
+    dtype = result_type(x, y)
+    return defer(WHERE, (astype(condition, bool), astype(x, dtype), astype(y, dtype)), {})
+
+
+def _if_larger(g: Expr, a: Expr, b: Expr) -> Expr:
+    """Return `g` where a > b, half of it where they tie, and 0 elsewhere."""
+    return defer(_IF_LARGER, (g, a, b), {})
+
+
+def _compute_if_larger(g: Array, a: Array, b: Array, out: Array | None = None) -> Array:
+    ties = a == b
+    if not ties.any():
+        return np.multiply(g, a > b, out=out)
+    return np.multiply(g, (a > b) + ties.astype(g.dtype) / 2, out=out).astype(g.dtype, copy=False)
+
+
+_IF_LARGER = Op(
+    "if_larger",
+    ("g", "a", "b"),
+    lambda g, a, b: Spec(broadcast_shapes(g.shape, a.shape, b.shape), g.dtype),
+    _compute_if_larger,
+    lambda inputs, y, g, wanted: [_if_larger(g, *inputs[1:]), None, None],
+    in_place=(0, 1, 2),
+)

@@ -1,0 +1,183 @@
+"""Sums, extremes and other ops that reduce axes.
+
+The ops always drop their axes; ``keepdims`` is a reshape afterwards, just like ``[:, None]``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._array_methods import handles
+from ..._op import Expr, Op, Spec, as_expr, defer
+from ...shape import (
+    Axis,
+    Shape,
+    ShapeError,
+    at_least,
+    broadcasts_to,
+    element_count,
+    normalize_axes,
+    pad_shape,
+    reduce_shape,
+)
+from .elementwise import astype, where
+from .layout import broadcast_to, one_axis, reshape
+
+Axes = tuple[int, ...]
+
+
+def _keep(reduced: Expr, x: Expr, axes: Axes) -> Expr:
+    """Put the reduced axes of `x` back, at length 1."""
+    return reshape(reduced, reduce_shape(x.shape, axes, keepdims=True))
+
+
+def _reduced_shape(x: Expr, axes: Axes, may_be_empty: bool) -> Shape:
+    if not may_be_empty and not all(at_least(x.shape[axis], 1) for axis in axes):
+        raise ShapeError(f"shape {x.shape} has nothing to choose from along axes {axes}")
+    return reduce_shape(x.shape, axes)
+
+
+def _reduction(name: str, ufunc: np.ufunc, gradient: Callable[..., Expr] | None = None) -> Op:
+    """Make a ufunc's reduction. `gradient` sees the upstream and the result with axes kept."""
+
+    def infer(x: Expr, axes: Axes, dtype: np.dtype[Any]) -> Spec:
+        return Spec(_reduced_shape(x, axes, ufunc.identity is not None), dtype)
+
+    def pullback(inputs: Any, y: Expr, g: Expr, wanted: Any, axes: Axes, dtype: Any) -> list[Any]:
+        (x,) = inputs
+        return [gradient and gradient(_keep(g, x, axes), _keep(y, x, axes), x, axes)]
+
+    return Op(name, ("x",), infer, lambda x, axes, dtype: ufunc.reduce(x, axes, dtype), pullback)
+
+
+def _extreme_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
+    """Share the upstream among the entries that tie."""
+    winners = (x == y) | (x != x)
+    return winners * (g / winners.sum(axes, g.dtype, keepdims=True))
+
+
+def _product_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
+    """Multiply the other entries, never dividing by 0, in a form whose gradient is right too."""
+    is_zero = x == 0
+    nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
+    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
+    the_other_zero = zero.sum(axes, keepdims=True) - zero
+    factor = where(other_zeros == 0, 1, where(other_zeros == 1, the_other_zero, 0))
+    return g * nonzero.prod(axes, keepdims=True) / nonzero * factor
+
+
+SUM = _reduction("sum", np.add, lambda g, y, x, axes: broadcast_to(g, x.shape))
+PROD = _reduction("prod", np.multiply, _product_gradient)
+MAX = _reduction("max", np.maximum, _extreme_gradient)
+MIN = _reduction("min", np.minimum, _extreme_gradient)
+ANY = _reduction("any", np.logical_or)
+ALL = _reduction("all", np.logical_and)
+
+
+def _reduce(op: Op, a: Any, axis: Axis, dtype: Any, keepdims: bool) -> Expr:
+    a = as_expr(a)
+    axes = () if not a.ndim and axis in (0, -1) else normalize_axes(axis, a.ndim)
+    reduced = defer(op, (a,), {"axes": axes, "dtype": np.dtype(dtype)})
+    return _keep(reduced, a, axes) if keepdims else reduced
+
+
+def _accumulator(a: Expr, dtype: Any) -> np.dtype[Any]:
+    """Return the dtype NumPy adds in: small integers widen."""
+    return np.empty(0, a.dtype).sum(dtype=dtype, keepdims=True).dtype
+
+
+def _register_total(op: Op, *functions: Any) -> None:
+    @handles(*functions)
+    def handler(a: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Expr:
+        return _reduce(op, a, axis, _accumulator(a, dtype), keepdims)
+
+
+def _register_choice(op: Op, dtype: type | None, *functions: Any) -> None:
+    @handles(*functions)
+    def handler(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+        return _reduce(op, a, axis, dtype or a.dtype, keepdims)
+
+
+_register_total(SUM, np.sum)
+_register_total(PROD, np.prod)
+_register_choice(MAX, None, np.max, np.amax)
+_register_choice(MIN, None, np.min, np.amin)
+_register_choice(ANY, bool, np.any)
+_register_choice(ALL, bool, np.all)
+
+
+@handles(np.mean)
+def _mean(a: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Expr:
+    wide = dtype
+    if dtype is None:
+        dtype = np.float64 if a.dtype.kind in "biu" else a.dtype
+        wide = np.float32 if dtype == np.float16 else dtype
+    count = element_count(a.shape[i] for i in normalize_axes(axis, a.ndim))
+    return astype(_reduce(SUM, a, axis, wide, keepdims) / count, dtype)
+
+
+def _position(function: Any) -> Op:
+    """Make the op for argmax or argmin, and register it."""
+    op = Op(
+        function.__name__,
+        ("x",),
+        lambda x, axis: Spec(_reduced_shape(x, (axis,), may_be_empty=False), np.dtype(np.intp)),
+        getattr(np.ndarray, function.__name__),
+    )
+
+    @handles(function)
+    def handler(a: Expr, axis: int | None = None, *, keepdims: bool = False) -> Expr:
+        x = reshape(a, -1) if axis is None or not a.ndim else a
+        found = defer(op, (x,), {"axis": one_axis(axis or 0, x.ndim)})
+        return _keep(found, a, normalize_axes(axis, a.ndim)) if keepdims else found
+
+    return op
+
+
+ARGMAX = _position(np.argmax)
+ARGMIN = _position(np.argmin)
+
+CUMSUM = Op(
+    "cumsum",
+    ("x",),
+    lambda x, axis, dtype: Spec(x.shape, dtype),
+    np.ndarray.cumsum,
+    lambda inputs, y, g, wanted, axis, dtype: [np.flip(np.flip(g, axis).cumsum(axis), axis)],
+)
+
+
+@handles(np.cumsum)
+def _cumsum(a: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
+    a = reshape(a, -1) if axis is None else a
+    params = {"axis": one_axis(axis or 0, a.ndim), "dtype": _accumulator(a, dtype)}
+    return defer(CUMSUM, (a,), params)
+
+
+def _infer_unbroadcast(x: Expr, shape: Shape) -> Spec:
+    if not broadcasts_to(shape, x.shape):
+        raise ShapeError(f"a gradient of shape {x.shape} does not fit an input of shape {shape}")
+    return Spec(shape, x.dtype)
+
+
+# Only ever shown, since a named size may turn out to be 1: plans differentiate with known sizes.
+_UNBROADCAST = Op(
+    "unbroadcast",
+    ("x",),
+    _infer_unbroadcast,
+    NotImplemented,
+    lambda inputs, y, g, wanted, shape: [broadcast_to(g, inputs[0].shape)],
+)
+
+
+def unbroadcast(x: Expr, shape: Shape) -> Expr:
+    """Sum `x` over the axes along which `shape` broadcasts to it."""
+    if x.shape == shape:
+        return x
+    padded = pad_shape(shape, x.ndim)
+    if len(padded) > x.ndim or any(n not in (1, m) for n, m in zip(padded, x.shape, strict=True)):
+        return defer(_UNBROADCAST, (x,), {"shape": shape})
+    axes = tuple(axis for axis, size in enumerate(x.shape) if padded[axis] != size)
+    return reshape(x.sum(axes) if axes else x, shape)

@@ -1,0 +1,108 @@
+"""The derivatives that the loss kernels do not give: higher orders, and those for class weights.
+
+They come from differentiating the loss spelled out in ordinary ops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._op import as_expr, defer_gradients, is_floating, variable
+from ..shape import Shape, reduce_shape
+from ._common import compute_dtype, result_dtype
+from .logsumexp import logsumexp
+from .loss_rules import LossOptions
+from .softmax import log_softmax
+
+
+def pullback_through(
+    loss: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    upstreams: Sequence[Any],
+    wanted: Sequence[bool],
+    options: LossOptions,
+    wrt: tuple[str, ...],
+) -> list[Any]:
+    """Return the pullback of an op whose results are a loss and its gradients for `wrt`.
+
+    `arguments` names the op's inputs. `loss` takes them, without the last one, "upstream", and
+    then `options`. It must be written in ops other than the one being differentiated.
+    """
+    asked = [name for name, needed in zip(arguments, wanted, strict=True) if needed]
+    named = dict(arguments)
+    for name in {*asked, *wrt}:
+        x = named[name]
+        named[name] = variable(x if is_floating(x.dtype) else x.astype(np.float64))
+    *inputs, weights = named.values()
+    value = loss(*inputs, options)
+    results = [value]
+    if wrt:
+        weighted = value if weights is None else value * _per_row(weights, value.shape, options)
+        results += defer_gradients(weighted.sum(), [named[name] for name in wrt])
+    total = sum((u * x).sum() for u, x in zip(upstreams, results, strict=False) if u is not None)
+    found = defer_gradients(as_expr(total), [named[name] for name in asked])
+    return [dict(zip(asked, found, strict=True)).get(name) for name in arguments]
+
+
+def _per_row(values: Any, rows: Shape, options: LossOptions) -> Any:
+    """Return weights so that they broadcast to the row shape."""
+    if values.size == 1:
+        return values.reshape(())
+    return values.squeeze(options.axis) if values.ndim > len(rows) else values
+
+
+def spelled_out_loss(
+    logits: Any,
+    labels: Any,
+    sample_weight: Any,
+    class_weight: Any,
+    bias: Any,
+    where: Any,
+    options: LossOptions,
+) -> Any:
+    """Return `cross_entropy` of lazy values, in terms of `log_softmax`."""
+    axis, shape = options.axis % logits.ndim, logits.shape
+    dtype, rows = compute_dtype(result_dtype("logits", logits.dtype)), reduce_shape(shape, (axis,))
+    along_classes = (shape[axis],) + (1,) * (len(rows) - axis)
+
+    weights = np.ones(rows, dtype, like=logits)
+    if sample_weight is not None:
+        weights = weights * _per_row(sample_weight, rows, options).astype(dtype)
+    if labels.ndim != len(shape) or (labels.shape[axis] == 1 and shape[axis] != 1):
+        labels = labels.reshape(rows)
+        if options.ignore_index is not None:
+            weights = np.where(labels == options.ignore_index, 0, weights)
+        classes = np.arange(shape[axis], like=logits).reshape(along_classes)
+        labels = np.expand_dims(labels, axis) == classes
+    targets = labels = labels.astype(dtype)
+    inside = np.broadcast_to(as_expr(True) if where is None else where, shape)
+    if smoothing := options.label_smoothing:
+        share = smoothing / np.maximum(inside.sum(axis, dtype, keepdims=True), 1)
+        targets = (1 - smoothing) * labels + inside * share
+    mass = weights
+    if class_weight is not None:
+        class_weight = class_weight.astype(dtype).reshape(along_classes)
+        targets, mass = targets * class_weight, weights * (labels * class_weight).sum(axis)
+
+    # What the loss does not see may hold NaN, which must not reach a derivative.
+    z = logits.astype(dtype) * options.scale
+    z = z if bias is None else z + bias.astype(dtype)
+    counted = np.expand_dims(weights != 0, axis)
+    z = np.where(inside & (counted | np.isfinite(z)), z, 0)
+    if options.softcap:
+        z = options.softcap * np.tanh(z / options.softcap)
+    logp = log_softmax(z, axis, where=where)
+    logp = np.where((logp == -np.inf) & ((targets == 0) | ~counted), 0, logp)
+    losses = -(targets * logp).sum(axis)
+    if options.z_loss:
+        total = logsumexp(z, axis, where=where)
+        losses = losses + options.z_loss * np.where((weights == 0) & np.isinf(total), 0, total) ** 2
+
+    losses = losses * weights
+    if options.reduction in ("none", "sum"):
+        return losses if options.reduction == "none" else losses.sum()
+    divisor = mass.sum() if options.reduction == "mean" else (mass != 0).sum(dtype=dtype)
+    return np.where(divisor == 0, 0, losses.sum() / np.where(divisor == 0, 1, divisor))
