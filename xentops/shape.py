@@ -165,7 +165,7 @@ def element_count(shape: Iterable[Any]) -> Any:
 def reshaped(shape: Shape, wanted: Shape) -> Shape:
     """Return `wanted` with its -1 worked out, if an array of `shape` can take it.
 
-    >>> xo.shape.reshaped(as_shape(("n", 4, 6)), (-1, 8))
+    >>> xo.shape.reshaped(xo.shape.as_shape(("n", 4, 6)), (-1, 8))
     (3*n, 8)
     """
     total, result = element_count(shape), wanted
