@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from .._op import Expr, Op, Spec
 from ._common import accept, accept_logits, accept_optional, deliver, describe
 from .linear_chunks import ChunkedRun, run_whole
 from .linear_rules import GRADIENTS, cached_linear_rule, function_name, linear_rule
-from .loss import group_gradients
+from .loss import CROSS_ENTROPY, group_gradients
+from .loss_curvature import pullback_through, without_unseen
 from .loss_rows import INT64, Rows
 from .loss_rules import LossOptions, gradient_names, loss_options
 
@@ -73,7 +75,30 @@ def _impl(
     return tuple(results)
 
 
-LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl)
+def _unfused_loss(x: Any, w: Any, labels: Any, *optional_and_options: Any) -> Any:
+    *optional, options = optional_and_options
+    dtype = _infer(x, w, labels, *optional, None, options=options, wrt=())[0].dtype
+    logits = without_unseen(x.astype(dtype), labels, optional[0], options) @ w.astype(dtype).T
+    return CROSS_ENTROPY(logits, labels, *optional, None, options=options, wrt=())[0]
+
+
+def _pullback(
+    inputs: Sequence[Any],
+    _outputs: Sequence[Any],
+    upstreams: Sequence[Any],
+    wanted: Sequence[bool],
+    options: LossOptions,
+    wrt: tuple[str, ...],
+) -> Sequence[Any]:
+    names = tuple(itertools.compress(INPUTS, wanted))
+    if wrt or not set(names) <= set(GRADIENTS):
+        arguments = dict(zip(INPUTS, inputs, strict=True))
+        return pullback_through(_unfused_loss, arguments, upstreams, wanted, options, wrt)
+    results = LINEAR_CROSS_ENTROPY(*inputs[:-1], upstreams[0], options=options, wrt=names)
+    return [results[1 + names.index(name)] if name in names else None for name in INPUTS]
+
+
+LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl, _pullback)
 
 
 def _dispatch(
@@ -87,12 +112,8 @@ def _dispatch(
     if plain and (bare or _PLAIN.issuperset(map(type, arrays))):
         return _impl(*arrays, loss_options(function, -1, *options), wrt)  # type: ignore[call-arg]
     x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[3], None)
-    if wrt and isinstance(options[3], Expr):
-        raise TypeError(
-            f"{function}: scale is lazy; use xo.gradients on linear_cross_entropy instead"
-        )
     named = zip(INPUTS[3:], arrays[3:], strict=True)
-    return LINEAR_CROSS_ENTROPY(
+    results = LINEAR_CROSS_ENTROPY(
         x,
         accept(function, "w", w),
         accept(function, "labels", labels),
@@ -100,6 +121,12 @@ def _dispatch(
         options=loss_options(function, -1, *options[:3], scale, *options[4:]),
         wrt=wrt,
     )
+    if isinstance(options[3], Expr):  # it has gone into x
+        return tuple(
+            (result * options[3]).astype(x.dtype) if name == "x" else result
+            for result, name in itertools.zip_longest(results, ("loss", *wrt))
+        )
+    return results
 
 
 def linear_cross_entropy(

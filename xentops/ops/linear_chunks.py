@@ -114,7 +114,7 @@ class ChunkedRun:
     def _height(self) -> int:
         """Return the most rows in a chunk."""
         x, plan, itemsize = self.x, self.plan.loss, self.dtype.itemsize
-        features = x.shape[-1]
+        features = self.products.w.shape[1]
         # At worst a row of x is gathered and converted, and one of its gradient summed.
         held = (plan.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
         for array in (self.rows.labels if plan.dense else None, self.bias, self.where):
@@ -123,6 +123,7 @@ class ChunkedRun:
         if self.dbias is not None and not is_shared(self.dbias):
             held += self.dbias.shape[-1] * (itemsize + 2 * self.dbias.itemsize)
         room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
+        room -= 0 if self.dbias is None else plan.classes * itemsize  # a chunk's sum
         if len(self.trained):
             wanted = max(CACHED_BYTES // ((plan.classes + features + 1) * itemsize), TALL)
         else:  # x is read once, and a narrow w is cheap to read again

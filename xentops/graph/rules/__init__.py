@@ -1,7 +1,7 @@
 """The rewrite rules. Importing a module registers its rules, which are tried in that order."""
 
-from . import algebra, loss, products, softmax
+from . import algebra, linear, loss, products, softmax
 from .algebra import drop_variable
 from .merging import merge_losses
 
-__all__ = ["algebra", "drop_variable", "loss", "merge_losses", "products", "softmax"]
+__all__ = ["algebra", "drop_variable", "linear", "loss", "merge_losses", "products", "softmax"]
