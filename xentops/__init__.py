@@ -8,7 +8,10 @@ from ._runtime import get_num_threads, set_num_threads, show_config
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
+from .ops.sampling import bernoulli, dropout, dropout_grad
 from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
+from .ops.windows_patches import col2im, im2col
+from .ops.windows_pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_pool2d_grad
 from .shape import ShapeError
 
 if TYPE_CHECKING:
@@ -32,14 +35,21 @@ _op.Op.on_dask = lambda *call: _import_module("xentops._dask").run(*call)
 __all__ = [
     "Expr",
     "ShapeError",
+    "avg_pool2d",
+    "avg_pool2d_grad",
+    "bernoulli",
+    "col2im",
     "cross_entropy",
     "cross_entropy_and_grad",
     "custom_op",
+    "dropout",
+    "dropout_grad",
     "explain",
     "function",
     "get_num_threads",
     "grad",
     "gradients",
+    "im2col",
     "jit",
     "lazy",
     "linear_cross_entropy",
@@ -47,6 +57,8 @@ __all__ = [
     "log_softmax",
     "log_softmax_grad",
     "logsumexp",
+    "max_pool2d",
+    "max_pool2d_grad",
     "placeholder",
     "set_num_threads",
     "show_config",

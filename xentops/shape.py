@@ -27,6 +27,7 @@ from ._sizes import maximum as maximum
 from ._sizes import minimum as minimum
 from ._sizes import size_name as size_name
 from ._sizes import substitute as substitute
+from ._windows import window_count as window_count
 
 Shape: TypeAlias = tuple[Any, ...]  # of sizes; eager code knows that they are ints
 Axis: TypeAlias = int | Sequence[int] | None

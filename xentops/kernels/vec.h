@@ -205,6 +205,22 @@ XO_INLINE Mask integer_below(Vec a, Vec b) {
 #endif
 }
 
+XO_INLINE Mask nonzero_bytes(const uint8_t* p) {
+#if defined(__AVX2__)
+    __m128i bytes{};
+    memcpy(&bytes, p, LANES);
+#endif
+#if defined(__AVX512F__)
+    return {(decltype(Mask::m))_mm_test_epi8_mask(bytes, bytes)};
+#elif defined(__AVX2__)
+    return {(Ints)(LANES == 8 ? _mm256_cvtepu8_epi32(bytes) : _mm256_cvtepu8_epi64(bytes)) != 0};
+#else
+    Ints wide;
+    XO_UNROLL for (int i = 0; i < LANES; i++) wide[i] = p[i];
+    return {(Ints)(wide != 0)};
+#endif
+}
+
 // Transpose `runs` runs of n values, both at most LANES, touching nothing else on either side.
 XO_INLINE void transpose_exactly(const real* from, ptrdiff_t from_pitch, real* to, ptrdiff_t to_pitch, ptrdiff_t runs, ptrdiff_t n) {
     Vec v[LANES];
@@ -231,6 +247,7 @@ XO_INLINE Words words_from(uint64_t first) {
     XO_UNROLL for (int i = 0; i < WORDS; i++) numbers[i] = i;
     return first + numbers;
 }
+XO_INLINE void store_words(void* p, Words a) { memcpy(p, &a, BYTES); }
 XO_INLINE Words multiply_low_halves(Words a, Words b) {
 #if defined(__AVX512F__)
     return (Words)_mm512_mul_epu32((__m512i)a, (__m512i)b);

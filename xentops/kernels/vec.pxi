@@ -59,6 +59,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
     Vec permute(Vec, Vec order)
     Vec integer_lanes(lane_int)
     Mask integer_below(Vec, Vec)
+    Mask nonzero_bytes(const uint8_t*)
     void transpose_exactly(
         const real*, Py_ssize_t pitch, real* to, Py_ssize_t to_pitch, Py_ssize_t runs, Py_ssize_t n
     )
@@ -73,6 +74,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
         Words operator<<(int)
     Words same_words(uint64_t)
     Words words_from(uint64_t first)
+    void store_words(void*, Words)
     Words multiply_low_halves(Words, Words)
 
     Py_ssize_t widen_halves(const uint16_t*, real*, Py_ssize_t n)

@@ -1,0 +1,282 @@
+# Cut 4-d arrays into boxes, and move a box of any dtype and strides to or from a buffer of `real`.
+
+from libc.string cimport memset
+
+import numpy
+
+ctypedef Py_ssize_t[4] Four
+
+cdef extern from "numpy/arrayobject.h":
+    # Steals a reference to the dtype.
+    object new_array "PyArray_Empty" (int ndim, cnp.npy_intp* shape, cnp.dtype, int fortran)
+
+# Four axes of an array, in the order that a kernel chose. Strides are in bytes.
+cdef struct Strided:
+    char* data
+    int code
+    Four strides
+
+cdef struct Box:
+    Four start
+    Four size
+
+# Boxes of up to `step` that cover `shape`, numbered in C order.
+cdef struct Boxes:
+    Four shape
+    Four step
+
+# A box as runs along the last axis, in an array (strides in bytes) and in a buffer (in values).
+cdef struct Runs:
+    char* data
+    int code
+    Four size
+    Four strides
+    Four pitches
+
+# Moves n values, `stride` bytes apart in the array and packed in the buffer.
+ctypedef void (*RunMove)(char*, int code, Py_ssize_t stride, void*, Py_ssize_t n) noexcept nogil
+
+
+cdef inline Strided strided_of(cnp.ndarray array) noexcept:
+    cdef Strided view
+    view.data, view.code = array.data, type_code(array)
+    memcpy(view.strides, array.strides, sizeof(Four))
+    return view
+
+
+cdef inline char* box_origin(const Strided* view, const Box* box) noexcept nogil:
+    cdef char* data = view.data
+    cdef int dim
+    for dim in range(4):
+        data += box.start[dim] * view.strides[dim]
+    return data
+
+
+cdef inline Py_ssize_t volume(const Py_ssize_t* size) noexcept nogil:
+    return size[0] * size[1] * size[2] * size[3]
+
+
+cdef inline void dense_pitches(const Py_ssize_t* size, Py_ssize_t* pitches) noexcept nogil:
+    pitches[3], pitches[2], pitches[1] = 1, size[3], size[3] * size[2]
+    pitches[0] = pitches[1] * size[1]
+
+
+cdef inline Py_ssize_t even_step(Py_ssize_t n, Py_ssize_t most) noexcept nogil:
+    """The step that cuts n into the fewest, most equal parts of at most `most`, or of 1."""
+    return max(n, 1) if n <= max(most, 1) else ceil_div(n, ceil_div(n, max(most, 1)))
+
+
+cdef inline Py_ssize_t count_boxes(const Boxes* boxes) noexcept nogil:
+    cdef Py_ssize_t count = 1
+    cdef int dim
+    for dim in range(4):
+        count *= ceil_div(boxes.shape[dim], boxes.step[dim])
+    return count
+
+
+cdef Box box_number(const Boxes* boxes, Py_ssize_t number) noexcept nogil:
+    cdef Box box
+    cdef Py_ssize_t count
+    cdef int dim
+    for dim in range(3, -1, -1):
+        box.start[dim] = 0
+        if number and boxes.step[dim] < boxes.shape[dim]:
+            count = ceil_div(boxes.shape[dim], boxes.step[dim])
+            box.start[dim] = number % count * boxes.step[dim]
+            number //= count
+        box.size[dim] = min(boxes.step[dim], boxes.shape[dim] - box.start[dim])
+    return box
+
+
+cdef inline Py_ssize_t claim(Py_ssize_t* used, Py_ssize_t n_bytes) noexcept nogil:
+    """Reserve scratch, with room for a vector that hangs over its end, and return its offset."""
+    cdef Py_ssize_t offset = used[0]
+    used[0] += (n_bytes + 127) & -64
+    return offset
+
+
+cdef inline Vec load_some(const real* source, Py_ssize_t n) noexcept nogil:
+    return load(source) if n == LANES else load_first(source, n, Vec(0.0))
+
+
+cdef inline void store_some(real* to, Py_ssize_t n, Vec values) noexcept nogil:
+    if n == LANES:
+        store(to, values)
+    else:
+        store_first(to, n, values)
+
+
+cdef Runs runs_of(const Strided* view, const Box* box, const Py_ssize_t* pitches) noexcept nogil:
+    """Join the axes that continue each other on both sides. The buffer's last axis is packed."""
+    cdef Runs runs
+    cdef int dim, last = 3
+    runs.data, runs.code = box_origin(view, box), view.code
+    for dim in range(4):
+        runs.size[dim], runs.strides[dim], runs.pitches[dim] = 1, 0, 1
+    for dim in range(3, -1, -1):
+        if box.size[dim] == 1:
+            continue
+        if pitches[dim] == runs.size[last] * runs.pitches[last]:
+            if runs.size[last] == 1:
+                runs.strides[last] = view.strides[dim]
+            if view.strides[dim] == runs.size[last] * runs.strides[last]:
+                runs.size[last] *= box.size[dim]
+                continue
+        last -= 1
+        runs.size[last], runs.strides[last] = box.size[dim], view.strides[dim]
+        runs.pitches[last] = pitches[dim]
+    return runs
+
+
+cdef inline void each_run(
+    const Runs* runs, RunMove move, void* buffer, Py_ssize_t itemsize
+) noexcept nogil:
+    cdef Py_ssize_t i, j, k, n = runs.size[3], stride = runs.strides[3]
+    cdef Py_ssize_t count = runs.size[2], apart = runs.strides[2], pitch = runs.pitches[2]
+    cdef char* data
+    cdef char* values
+    for i in range(runs.size[0]):
+        for j in range(runs.size[1]):
+            data = runs.data + i * runs.strides[0] + j * runs.strides[1]
+            values = <char*>buffer + (i * runs.pitches[0] + j * runs.pitches[1]) * itemsize
+            for k in range(count):
+                move(data + k * apart, runs.code, stride, values + k * pitch * itemsize, n)
+
+
+cdef inline void copy_reals(const real* source, real* to, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while n - at >= LANES:
+        store(to + at, load(source + at))
+        at += LANES
+    if at < n:
+        store_first(to + at, n - at, load_first(source + at, n - at, Vec(0.0)))
+
+
+cdef inline void read_packed_run(
+    char* data, int _code, Py_ssize_t _stride, void* values, Py_ssize_t n
+) noexcept nogil:
+    copy_reals(<real*>data, <real*>values, n)
+
+
+cdef inline void read_run(
+    char* data, int code, Py_ssize_t stride, void* values, Py_ssize_t n
+) noexcept nogil:
+    widen(data, code, stride, <real*>values, n)
+
+
+cdef inline void write_packed_run(
+    char* data, int _code, Py_ssize_t _stride, void* values, Py_ssize_t n
+) noexcept nogil:
+    copy_reals(<real*>values, <real*>data, n)
+
+
+cdef inline void write_run(
+    char* data, int code, Py_ssize_t stride, void* values, Py_ssize_t n
+) noexcept nogil:
+    narrow(<real*>values, data, code, stride, n)
+
+
+cdef void transpose_plane(
+    const real* source, Py_ssize_t pitch, real* to, Py_ssize_t to_pitch, Py_ssize_t runs,
+    Py_ssize_t n,
+) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef const real* corner
+    cdef real* mirror
+    for i from 0 <= i < runs by LANES:
+        for j from 0 <= j < n by LANES:
+            corner, mirror = source + i * pitch + j, to + j * to_pitch + i
+            if runs - i >= LANES and n - j >= LANES:
+                transpose_exactly(corner, pitch, mirror, to_pitch, LANES, LANES)
+            else:
+                transpose_exactly(
+                    corner, pitch, mirror, to_pitch, min(runs - i, LANES), min(n - j, LANES)
+                )
+
+
+cdef bint move_crosswise(const Runs* runs, real* buffer, bint writing) noexcept nogil:
+    """Transpose, if the array is packed along another axis than the buffer is."""
+    cdef Py_ssize_t i, j, stride = in_reals(runs.strides[3])
+    cdef int dim, outer, middle
+    cdef real* data
+    cdef real* values
+    for dim in range(3):
+        if runs.strides[dim] == sizeof(real) and runs.size[dim] * runs.size[3] >= 3 * LANES:
+            break
+    else:
+        return False
+    if runs.code != native_type() or min(runs.size[dim], runs.size[3]) < 3:
+        return False
+    outer, middle = dim == 0, 2 - (dim == 2)
+    for i in range(runs.size[outer]):
+        for j in range(runs.size[middle]):
+            data = <real*>(runs.data + i * runs.strides[outer] + j * runs.strides[middle])
+            values = buffer + i * runs.pitches[outer] + j * runs.pitches[middle]
+            if writing:
+                transpose_plane(
+                    values, runs.pitches[dim], data, stride, runs.size[dim], runs.size[3]
+                )
+            else:
+                transpose_plane(
+                    data, stride, values, runs.pitches[dim], runs.size[3], runs.size[dim]
+                )
+    return True
+
+
+cdef inline bint has_packed_runs(const Runs* runs) noexcept nogil:
+    return runs.code == native_type() and runs.strides[3] == sizeof(real)
+
+
+cdef void read_box(
+    const Strided* view, const Box* box, real* buffer, const Py_ssize_t* pitches
+) noexcept nogil:
+    cdef Runs runs = runs_of(view, box, pitches)
+    if has_packed_runs(&runs):
+        each_run(&runs, read_packed_run, buffer, sizeof(real))
+    elif not move_crosswise(&runs, buffer, False):
+        each_run(&runs, read_run, buffer, sizeof(real))
+
+
+cdef void write_box(
+    const Strided* view, const Box* box, real* buffer, const Py_ssize_t* pitches
+) noexcept nogil:
+    cdef Runs runs = runs_of(view, box, pitches)
+    if has_packed_runs(&runs):
+        each_run(&runs, write_packed_run, buffer, sizeof(real))
+    elif not move_crosswise(&runs, buffer, True):
+        each_run(&runs, write_run, buffer, sizeof(real))
+
+
+cdef inline bint is_dense_from(
+    const Strided* view, const Box* box, int first, Py_ssize_t itemsize
+) noexcept nogil:
+    """Tell whether the box's axes from `first` on are one packed run."""
+    cdef Py_ssize_t stride = itemsize
+    cdef int dim
+    for dim in range(3, first - 1, -1):
+        if box.size[dim] > 1 and view.strides[dim] != stride:
+            return False
+        stride *= box.size[dim]
+    return True
+
+
+cdef inline bint is_native_from(const Strided* view, const Box* box, int first) noexcept nogil:
+    """Tell whether a kernel can use these axes in place of a buffer's."""
+    return view.code == native_type() and is_dense_from(view, box, first, sizeof(real))
+
+
+cdef cnp.ndarray new_four(tuple shape, cnp.dtype dtype, bint fortran):
+    cdef cnp.npy_intp[4] sizes = [shape[0], shape[1], shape[2], shape[3]]
+    Py_INCREF(dtype)
+    return new_array(4, sizes, dtype, fortran)
+
+
+cdef cnp.ndarray new_in_order_of(cnp.ndarray model, tuple shape, cnp.dtype dtype):
+    """As `new_like`, with another shape of the same rank."""
+    cdef bint broadcast = False
+    cdef int dim
+    for dim in range(4):
+        broadcast |= model.strides[dim] == 0
+    if not (broadcast or cnp.PyArray_IS_C_CONTIGUOUS(model)):
+        return numpy.empty_like(model, dtype, shape=shape, subok=False)
+    return new_four(shape, dtype, False)

@@ -1,0 +1,573 @@
+# Max and average pooling, and the gradient of the average.
+#
+# Each value of the result folds a rectangle of the source: the pixels under a window or, for the
+# gradient, the windows over a pixel. So a tile is done in two passes. The first folds the source's
+# rows into one line per row of the result. The second folds along the lines, a Stretch of results
+# per vector. Both clip to the source, so padding is never stored, and every layout adds in the
+# same order.
+
+cdef enum Folding:
+    FOLD_MAX
+    FOLD_ARGMAX
+    FOLD_MEAN
+    FOLD_SHARES  # the gradient of the mean: a sum of values that were divided first
+
+cdef enum:
+    TAP_GROUP = 16  # longer sums are compensated from group to group
+    MAX_INNER_PLANES = 512
+    MAX_POOL_LINES = 512
+    POOL_LINE_BYTES = 32768
+    POOL_TILE_BYTES = 16384
+    POOL_STAGE_BYTES = 131072
+
+# A running fold. `row` and `column` hold integers, and locate a maximum within the tile.
+cdef struct Fold:
+    Vec value
+    Vec row  # or a sum's rounding error
+    Vec column
+
+# The results that one vector takes from a line. Lane i folds `counts[i]` values, a pixel apart,
+# from `source + order[i]`. Pixels with more inner planes than lanes repeat this along the planes.
+cdef struct Stretch:
+    Vec order
+    Vec counts
+    Vec columns
+    Vec divisors
+    Py_ssize_t source
+    Py_ssize_t target
+    Py_ssize_t n
+    Py_ssize_t taps
+
+cdef struct PoolLine:
+    Span rows  # of the source
+    real divisor
+
+cdef struct PoolJob:
+    Folding kind
+    bint count_padding
+    Slide down
+    Slide across
+    Batches source
+    Batches result
+    Batches indices
+    Boxes tiles  # of the result's (columns, inner planes, planes, rows): Stretches change rarely
+    Py_ssize_t stage_rows
+    # Offsets into the scratch.
+    Py_ssize_t stretches, lines, divisors, stage, values, rows, folded, best_rows, best_columns
+
+cdef struct PoolTile:
+    Box source
+    Box result
+    Py_ssize_t width  # of a line, in values
+    Stretch* stretches
+    Py_ssize_t n_stretches
+    PoolLine* lines  # for one plane
+    real* divisors  # of the source's columns
+    real* values
+    real* rows
+
+
+cdef inline bint is_sum(Folding kind) noexcept nogil:
+    return kind == FOLD_MEAN or kind == FOLD_SHARES
+
+
+cdef inline Span folded_span(
+    const PoolJob* job, const Slide* slide, Py_ssize_t first, Py_ssize_t n
+) noexcept nogil:
+    """The source's rows or columns that n of the result's draw on."""
+    if job.kind == FOLD_SHARES:
+        return windows_over(slide, first, n)
+    return pixels_under(slide, first, n)
+
+
+cdef inline Py_ssize_t widest_span(
+    const PoolJob* job, const Slide* slide, Py_ssize_t n
+) noexcept nogil:
+    if job.kind == FOLD_SHARES:
+        return min(slide.count, (n + slide.kernel - 2) // slide.stride + 1)
+    return min(slide.size, (n - 1) * slide.stride + slide.kernel)
+
+
+cdef inline real window_divisor(
+    const PoolJob* job, const Slide* slide, Py_ssize_t window
+) noexcept nogil:
+    if job.count_padding:
+        return min(slide.kernel, slide.size + 2 * slide.padding - window * slide.stride)
+    return pixels_under(slide, window, 1).count
+
+
+cdef inline Py_ssize_t pixels_per_stretch(const PoolJob* job, Py_ssize_t inner) noexcept nogil:
+    cdef Py_ssize_t apart = 1 if job.kind == FOLD_SHARES else job.across.stride
+    return 1 if inner >= LANES else (LANES - inner) // (apart * inner) + 1
+
+
+cdef void plan_stretches(const PoolJob* job, PoolTile* tile) noexcept nogil:
+    cdef Py_ssize_t first = tile.result.start[2], count = tile.result.size[2]
+    cdef Py_ssize_t inner = tile.result.size[3], per = pixels_per_stretch(job, inner)
+    cdef Py_ssize_t lanes = min(inner, <Py_ssize_t>LANES), pixel, lane, start = 0, column
+    cdef Stretch* stretch = tile.stretches
+    cdef Span span
+    cdef real divisor = 1
+    tile.n_stretches = ceil_div(count, per)
+    while start < count:
+        stretch.order = stretch.counts = stretch.columns = Vec(0.0)
+        stretch.divisors = Vec(1.0)
+        stretch.target, stretch.n = start * inner, min(per, count - start) * inner
+        stretch.taps = 0
+        for pixel in range(min(per, count - start)):
+            span = folded_span(job, &job.across, first + start + pixel, 1)
+            column = span.first - tile.source.start[2]
+            if pixel == 0:
+                stretch.source = column * inner
+            if job.kind == FOLD_MEAN:
+                divisor = window_divisor(job, &job.across, first + start + pixel)
+            stretch.taps = max(stretch.taps, span.count)
+            for lane in range(pixel * inner, pixel * inner + lanes):
+                (<lane_int*>&stretch.order)[lane] = (column - pixel) * inner - stretch.source + lane
+                (<lane_int*>&stretch.counts)[lane] = span.count
+                (<lane_int*>&stretch.columns)[lane] = column
+                (<real*>&stretch.divisors)[lane] = divisor
+        start += per
+        stretch += 1
+    for pixel in range(tile.source.size[2] if job.kind == FOLD_SHARES else 0):
+        divisor = window_divisor(job, &job.across, tile.source.start[2] + pixel)
+        for lane in range(inner):
+            tile.divisors[pixel * inner + lane] = divisor
+
+
+cdef void plan_lines(const PoolJob* job, PoolTile* tile) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(tile.result.size[1]):
+        tile.lines[row].rows = folded_span(job, &job.down, tile.result.start[1] + row, 1)
+        tile.lines[row].rows.first -= tile.source.start[1]
+        if job.kind == FOLD_MEAN:
+            tile.lines[row].divisor = window_divisor(job, &job.down, tile.result.start[1] + row)
+
+
+cdef inline Vec max_or_nan(Vec value, Vec best) noexcept nogil:
+    return select(value != value, value, larger(value, best))
+
+
+cdef inline void add_group(Fold* fold, Vec group) noexcept nogil:
+    cdef Vec rounded = fold.value + group
+    cdef Vec added = rounded - fold.value
+    cdef Vec error = (fold.value - (rounded - added)) + (group - added)
+    fold.value, fold.row = rounded, add_where(error == error, fold.row, error)
+
+
+cdef inline void fold_down_lanes(
+    Folding kind, const real* source, Py_ssize_t pitch, Span rows, Py_ssize_t n, bint resume,
+    real* values, real* best_rows,
+) noexcept nogil:
+    """Fold some rows of n <= LANES columns into a line, which `resume` says is already begun."""
+    cdef Fold fold
+    cdef Vec value, best = Vec(0.0) if is_sum(kind) else Vec(-INFINITY)
+    cdef Mask better
+    cdef Py_ssize_t tap
+    fold.value, fold.row = best, integer_lanes(rows.first)
+    if resume:
+        fold.value, fold.row = load(values), load(best_rows)
+    if not is_sum(kind):
+        best = fold.value
+    for tap in range(rows.count):
+        value = load_some(source + tap * pitch, n)
+        if kind == FOLD_ARGMAX:
+            better = (value > best) | (value != value)
+            best = select(better, value, best)
+            fold.row = select(better, integer_lanes(rows.first + tap), fold.row)
+        else:
+            best = best + value if is_sum(kind) else max_or_nan(value, best)
+    if resume and is_sum(kind):
+        add_group(&fold, best)
+        best = fold.value
+    if resume or kind == FOLD_ARGMAX:
+        store(best_rows, fold.row)
+    store(values, best)
+
+
+cdef inline void fold_down_line(
+    Folding kind, const real* source, Py_ssize_t pitch, Span rows, Py_ssize_t width, bint resume,
+    real* values, real* best_rows,
+) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while width - at >= LANES:
+        fold_down_lanes(kind, source + at, pitch, rows, LANES, resume, values + at, best_rows + at)
+        at += LANES
+    if at < width:
+        fold_down_lanes(
+            kind, source + at, pitch, rows, width - at, resume, values + at, best_rows + at
+        )
+
+
+cdef inline Span span_of(Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    cdef Span span
+    span.first, span.count = first, count
+    return span
+
+
+cdef inline void fold_down_tall(
+    Folding kind, const real* source, Py_ssize_t pitch, Span rows, Span held, Py_ssize_t width,
+    real* values, real* best_rows,
+) noexcept nogil:
+    """Fold the rows that are held, of a span of several groups."""
+    cdef Py_ssize_t at, row, end = rows.first + rows.count
+    cdef Py_ssize_t stop = min(end, held.first + held.count)
+    for at in range(width if held.first <= rows.first else 0):
+        values[at] = 0 if is_sum(kind) else -INFINITY
+        (<lane_int*>best_rows)[at] = 0 if is_sum(kind) else rows.first
+    for row from max(rows.first, held.first) <= row < stop by TAP_GROUP:
+        fold_down_line(
+            kind, source + (row - held.first) * pitch, pitch,
+            span_of(row, min(stop - row, <Py_ssize_t>TAP_GROUP)), width, True, values, best_rows,
+        )
+    for at in range(width if is_sum(kind) and stop == end else 0):
+        values[at] += best_rows[at]
+
+
+cdef inline void fold_down(
+    Folding kind, const PoolTile* tile, const real* source, const Py_ssize_t* pitches, Span held
+) noexcept nogil:
+    """Fill the lines from the rows `held`, which are all of the tile's unless it has one line."""
+    cdef Py_ssize_t plane, line, width = tile.width, pitch = pitches[1], count = tile.result.size[1]
+    cdef const PoolLine* lines = tile.lines
+    cdef real* values = tile.values
+    cdef real* best_rows = tile.rows
+    cdef const real* top
+    cdef Span rows
+    for plane in range(tile.result.size[0]):
+        for line in range(count):
+            rows = lines[line].rows
+            top = source + rows.first * pitch
+            if rows.count == 2:
+                fold_down_line(
+                    kind, top, pitch, span_of(rows.first, 2), width, False, values, best_rows
+                )
+            elif rows.count == 3:
+                fold_down_line(
+                    kind, top, pitch, span_of(rows.first, 3), width, False, values, best_rows
+                )
+            elif rows.count <= TAP_GROUP:
+                fold_down_line(kind, top, pitch, rows, width, False, values, best_rows)
+            else:
+                fold_down_tall(kind, source, pitch, rows, held, width, values, best_rows)
+            values += width
+            best_rows += width
+        source += pitches[0]
+
+
+cdef inline void fold_tap(
+    Folding kind, Fold* fold, const Stretch* stretch, const real* values, const real* best_rows,
+    Py_ssize_t tap,
+) noexcept nogil:
+    cdef Vec row, value = permute(load(values), stretch.order)
+    cdef Mask better, earlier, inside = integer_below(integer_lanes(tap), stretch.counts)
+    if is_sum(kind):
+        fold.value = add_where(inside, fold.value, value)
+    elif kind == FOLD_MAX:
+        fold.value = select(inside, max_or_nan(value, fold.value), fold.value)
+    else:
+        # In reading order the first maximum wins, but the last NaN, as in PyTorch.
+        row = permute(load(best_rows), stretch.order)
+        earlier = integer_below(row, fold.row)
+        better = (value > fold.value) | ((value == fold.value) & earlier)
+        better = inside & (better | ((value != value) & ~((fold.value != fold.value) & earlier)))
+        fold.value, fold.row = select(better, value, fold.value), select(better, row, fold.row)
+        fold.column = select(better, integer_lanes(tap), fold.column)
+
+
+cdef inline Fold fold_across_lanes(
+    Folding kind, const Stretch* stretch, const real* values, const real* best_rows,
+    Py_ssize_t inner, Py_ssize_t taps,
+) noexcept nogil:
+    cdef Fold fold, group
+    cdef Py_ssize_t tap, first
+    fold.value = fold.row = fold.column = Vec(0.0)
+    if is_sum(kind) and taps > TAP_GROUP:
+        for first from 0 <= first < taps by TAP_GROUP:
+            group.value = Vec(0.0)
+            for tap in range(first, min(first + TAP_GROUP, taps)):
+                fold_tap(kind, &group, stretch, values + tap * inner, NULL, tap)
+            add_group(&fold, group.value)
+        fold.value = fold.value + fold.row
+        return fold
+    if not is_sum(kind):  # every window has a first column
+        fold.value = permute(load(values), stretch.order)
+    if kind == FOLD_ARGMAX:
+        fold.row = permute(load(best_rows), stretch.order)
+    for tap in range(not is_sum(kind), taps):
+        fold_tap(kind, &fold, stretch, values + tap * inner, best_rows + tap * inner, tap)
+    return fold
+
+
+# Where the second pass writes: dense arrays of the tile's shape.
+cdef struct Folded:
+    real* values
+    real* rows
+    real* columns
+
+
+cdef inline void store_fold(
+    Folding kind, Fold fold, const Stretch* stretch, real divisor, Folded to, Py_ssize_t at,
+    Py_ssize_t n,
+) noexcept nogil:
+    if kind == FOLD_MEAN:
+        fold.value = fold.value / (stretch.divisors * Vec(divisor))
+    store_some(to.values + at, n, fold.value)
+    if kind == FOLD_ARGMAX:
+        store_some(to.rows + at, n, fold.row)
+        store_some(to.columns + at, n, add_bits(fold.column, stretch.columns))
+
+
+cdef inline void fold_stretch(
+    Folding kind, const PoolTile* tile, Stretch stretch, Py_ssize_t taps, bint wide, Folded to
+) noexcept nogil:
+    cdef Py_ssize_t _plane, line, at, width = tile.width, count = tile.result.size[1]
+    cdef Py_ssize_t inner = tile.result.size[3], pitch = tile.result.size[2] * inner
+    cdef Py_ssize_t target = stretch.target
+    cdef const real* values = tile.values + stretch.source
+    cdef const real* rows = tile.rows + stretch.source
+    cdef const PoolLine* lines = tile.lines
+    cdef Fold fold
+    for _plane in range(tile.result.size[0]):
+        for line in range(count):
+            for at from 0 <= at < (inner if wide else 1) by LANES:
+                fold = fold_across_lanes(kind, &stretch, values + at, rows + at, inner, taps)
+                store_fold(
+                    kind, fold, &stretch, lines[line].divisor, to, target + at,
+                    min(inner - at, <Py_ssize_t>LANES) if wide else stretch.n,
+                )
+            values += width
+            rows += width
+            target += pitch
+
+
+cdef inline void fold_across(Folding kind, const PoolTile* tile, Folded to) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef Stretch* stretch
+    for i in range(tile.n_stretches):
+        stretch = tile.stretches + i
+        if stretch.n > LANES:
+            fold_stretch(kind, tile, stretch[0], stretch.taps, True, to)
+        elif stretch.taps == 2:
+            fold_stretch(kind, tile, stretch[0], 2, False, to)
+        elif stretch.taps == (1 if kind == FOLD_SHARES else 3):
+            fold_stretch(kind, tile, stretch[0], 1 if kind == FOLD_SHARES else 3, False, to)
+        else:
+            fold_stretch(kind, tile, stretch[0], stretch.taps, False, to)
+
+
+cdef void divide_shares(
+    const PoolJob* job, const PoolTile* tile, const Box* box, real* shares
+) noexcept nogil:
+    cdef Py_ssize_t _plane, row, at, n, width = tile.width
+    cdef Vec divisor, divisors
+    for _plane in range(box.size[0]):
+        for row in range(box.size[1]):
+            divisor = Vec(window_divisor(job, &job.down, box.start[1] + row))
+            for at from 0 <= at < width by LANES:
+                n = min(width - at, <Py_ssize_t>LANES)
+                divisors = divisor * load_first(tile.divisors + at, n, Vec(1.0))
+                store_some(shares + at, n, load_some(shares + at, n) / divisors)
+            shares += width
+
+
+cdef inline void fill_lines(
+    Folding kind, const PoolJob* job, const PoolTile* tile, const Strided* source, real* stage
+) noexcept nogil:
+    cdef bint direct = kind != FOLD_SHARES and is_native_from(source, &tile.source, 2)
+    cdef Py_ssize_t height = tile.source.size[1]
+    cdef Span held = span_of(0, 0)
+    cdef Box box = tile.source
+    cdef Four pitches
+    while True:
+        if direct:
+            stage, held.count = <real*>box_origin(source, &box), height
+            pitches[0], pitches[1] = in_reals(source.strides[0]), in_reals(source.strides[1])
+        else:
+            held.count = min(height - held.first, job.stage_rows)
+            box.start[1], box.size[1] = tile.source.start[1] + held.first, held.count
+            dense_pitches(box.size, pitches)
+            read_box(source, &box, stage, pitches)
+            if kind == FOLD_SHARES:
+                divide_shares(job, tile, &box, stage)
+        fold_down(kind, tile, stage, pitches, held)
+        held.first += held.count
+        if held.first == height:
+            return
+
+
+cdef void write_indices(
+    const PoolJob* job, const PoolTile* tile, const Strided* indices, Folded folded
+) noexcept nogil:
+    cdef Four pitches
+    dense_pitches(tile.result.size, pitches)
+    cdef Runs runs = runs_of(indices, &tile.result, pitches)
+    cdef Py_ssize_t i, j, k, at, n = runs.size[3], step = runs.strides[3] // 8
+    cdef int64_t width = job.across.size
+    cdef int64_t corner = tile.source.start[1] * width + tile.source.start[2]
+    cdef const lane_int* rows = <lane_int*>folded.rows
+    cdef const lane_int* columns = <lane_int*>folded.columns
+    cdef int64_t* to
+    for i in range(runs.size[0]):
+        for j in range(runs.size[1]):
+            for k in range(runs.size[2]):
+                to = <int64_t*>(
+                    runs.data + i * runs.strides[0] + j * runs.strides[1] + k * runs.strides[2]
+                )
+                for at in range(n):
+                    to[at * step] = corner + rows[at] * width + columns[at]
+                rows += n
+                columns += n
+
+
+cdef inline void pool_tile(
+    Folding kind, const PoolJob* job, const PoolTile* tile, Py_ssize_t batch, char* scratch
+) noexcept nogil:
+    cdef Strided view = batch_number(&job.source, batch)
+    fill_lines(kind, job, tile, &view, <real*>(scratch + job.stage))
+
+    view = batch_number(&job.result, batch)
+    cdef bint direct = is_native_from(&view, &tile.result, 0)
+    cdef Folded to
+    cdef Four pitches
+    to.values = <real*>(box_origin(&view, &tile.result) if direct else scratch + job.folded)
+    to.rows, to.columns = <real*>(scratch + job.best_rows), <real*>(scratch + job.best_columns)
+    fold_across(kind, tile, to)
+    if not direct:
+        dense_pitches(tile.result.size, pitches)
+        write_box(&view, &tile.result, to.values, pitches)
+    if kind == FOLD_ARGMAX:
+        view = batch_number(&job.indices, batch)
+        write_indices(job, tile, &view, to)
+
+
+cdef void enter_pool_tile(const PoolJob* job, PoolTile* tile, Py_ssize_t number) noexcept nogil:
+    cdef Box box = box_number(&job.tiles, number), last = tile.result
+    cdef Span span
+    cdef int dim
+    for dim in range(4):
+        tile.result.start[dim], tile.result.size[dim] = box.start[dim ^ 2], box.size[dim ^ 2]
+    tile.source = tile.result
+    for dim in range(1, 3):
+        span = folded_span(
+            job, &job.down if dim == 1 else &job.across, box.start[dim ^ 2], box.size[dim ^ 2]
+        )
+        tile.source.start[dim], tile.source.size[dim] = span.first, span.count
+    tile.width = tile.source.size[2] * tile.source.size[3]
+    if tile.result.start[1] != last.start[1]:
+        plan_lines(job, tile)
+    if tile.result.start[2] != last.start[2] or tile.result.size[3] != last.size[3]:
+        plan_stretches(job, tile)
+
+
+cdef void pool_tiles(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil:
+    cdef PoolJob* job = <PoolJob*>data
+    cdef Py_ssize_t item, per_batch = count_boxes(&job.tiles)
+    cdef PoolTile tile
+    keep_subnormals()
+    tile.stretches = <Stretch*>(scratch + job.stretches)
+    tile.lines, tile.divisors = <PoolLine*>(scratch + job.lines), <real*>(scratch + job.divisors)
+    tile.values, tile.rows = <real*>(scratch + job.values), <real*>(scratch + job.rows)
+    tile.result.start[1] = tile.result.start[2] = -1
+    for item in range(start, stop):
+        enter_pool_tile(job, &tile, item % per_batch)
+        if job.kind == FOLD_MAX:
+            pool_tile(FOLD_MAX, job, &tile, item // per_batch, scratch)
+        elif job.kind == FOLD_ARGMAX:
+            pool_tile(FOLD_ARGMAX, job, &tile, item // per_batch, scratch)
+        elif job.kind == FOLD_MEAN:
+            pool_tile(FOLD_MEAN, job, &tile, item // per_batch, scratch)
+        else:
+            pool_tile(FOLD_SHARES, job, &tile, item // per_batch, scratch)
+
+
+cdef Py_ssize_t fitting_step(
+    const PoolJob* job, const Slide* slide, Py_ssize_t count, Py_ssize_t most, Py_ssize_t reach
+) noexcept nogil:
+    """Take up to `most` results at a time, and few enough to draw on `reach` of the source."""
+    if widest_span(job, slide, count) > reach:
+        if job.kind == FOLD_SHARES:
+            most = min(most, reach * slide.stride - slide.kernel + 1)
+        else:
+            most = min(most, (reach - slide.kernel) // slide.stride + 1)
+    return even_step(count, most)
+
+
+cdef Py_ssize_t plan_pool_tiles(
+    PoolJob* job, const Planes* planes, Py_ssize_t height, Py_ssize_t width
+) noexcept nogil:
+    """Choose the tiles for a result of this height and width, and return the scratch's size."""
+    cdef Py_ssize_t inner = even_step(planes.inner, MAX_INNER_PLANES)
+    cdef Py_ssize_t pixels = max(
+        in_reals(POOL_LINE_BYTES) // inner, 2 * widest_span(job, &job.across, 1)
+    )
+    cdef Py_ssize_t columns = fitting_step(job, &job.across, width, pixels, pixels)
+    cdef Py_ssize_t line = widest_span(job, &job.across, columns) * inner
+    cdef Py_ssize_t lines = min(
+        in_reals(POOL_TILE_BYTES) // max(line, columns * inner), <Py_ssize_t>MAX_POOL_LINES
+    )
+    cdef Py_ssize_t stage_rows = max(in_reals(POOL_STAGE_BYTES) // line, <Py_ssize_t>TAP_GROUP)
+    cdef Py_ssize_t rows = fitting_step(job, &job.down, height, lines, stage_rows)
+    cdef Py_ssize_t reach = widest_span(job, &job.down, rows), count = 1
+    if rows == height:
+        count = even_step(planes.count, min(lines // rows, stage_rows // reach))
+    job.stage_rows = reach if reach <= stage_rows else stage_rows & -TAP_GROUP
+    job.tiles.shape = [width, planes.inner, planes.count, height]
+    job.tiles.step = [columns, inner, count, rows]
+
+    cdef Py_ssize_t used = 0, line_bytes = line * sizeof(real)
+    cdef Py_ssize_t result_bytes = volume(job.tiles.step) * sizeof(real)
+    job.stretches = claim(
+        &used, ceil_div(columns, pixels_per_stretch(job, inner)) * sizeof(Stretch)
+    )
+    job.lines = claim(&used, rows * sizeof(PoolLine))
+    job.divisors = claim(&used, line_bytes * (job.kind == FOLD_SHARES))
+    job.values = claim(&used, count * rows * line_bytes)
+    job.rows = claim(&used, count * rows * line_bytes)
+    job.folded = claim(&used, result_bytes)
+    job.best_rows = claim(&used, result_bytes * (job.kind == FOLD_ARGMAX))
+    job.best_columns = claim(&used, result_bytes * (job.kind == FOLD_ARGMAX))
+    job.stage = claim(&used, count * job.stage_rows * line_bytes)
+    return used
+
+
+cdef int run_pooling(
+    Folding kind, cnp.ndarray source, cnp.ndarray result, cnp.ndarray indices, bytes geometry,
+    bint count_padding,
+) except -1:
+    cdef PoolJob job
+    cdef Py_ssize_t size = max(cnp.PyArray_SIZE(source), cnp.PyArray_SIZE(result))
+    if size == 0:
+        return 0
+    cdef Planes planes = arrange_planes(source, result, indices)
+    job.kind, job.count_padding = kind, count_padding
+    unpack_slides(geometry, &job.down, &job.across)
+    job.source, job.result = batches_of(source, &planes), batches_of(result, &planes)
+    if indices is not None:
+        job.indices = batches_of(indices, &planes)
+    cdef Py_ssize_t scratch = plan_pool_tiles(&job, &planes, result.shape[2], result.shape[3])
+    return run(
+        pool_tiles, &job, planes.batches * count_boxes(&job.tiles), size * sizeof(real), scratch
+    )
+
+
+def max_pool(cnp.ndarray x, tuple shape, cnp.dtype dtype, bytes geometry, cnp.dtype index_dtype):
+    """Return the maxima, and their int64 indices if that dtype is given."""
+    x = readable(x)
+    cdef cnp.ndarray result = new_in_order_of(x, shape, dtype)
+    if index_dtype is None:
+        run_pooling(FOLD_MAX, x, result, None, geometry, False)
+        return result
+    cdef cnp.ndarray indices = new_in_order_of(x, shape, index_dtype)
+    run_pooling(FOLD_ARGMAX, x, result, indices, geometry, False)
+    return result, indices
+
+
+def avg_pool(
+    cnp.ndarray x, tuple shape, cnp.dtype dtype, bytes geometry, bint count_padding, bint backward
+):
+    """Return the means of images, or spread a gradient for the means back over the images."""
+    x = readable(x)
+    cdef cnp.ndarray result = new_in_order_of(x, shape, dtype)
+    run_pooling(FOLD_SHARES if backward else FOLD_MEAN, x, result, None, geometry, count_padding)
+    return result

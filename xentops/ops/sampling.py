@@ -1,0 +1,344 @@
+"""Dropout, its gradient and Bernoulli draws.
+
+Only `KEY` is random: it takes 16 bytes from the generator. The draw is a function of that key, so
+a gradient repeats it instead of storing a mask, and each chunk of a Dask array makes its own part.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
+
+from .._array_methods import tracing
+from .._arrays import Array, named_error
+from .._op import Expr, Op, Spec, defer
+from .._runtime import KERNELS
+from ..shape import Shape, ShapeError, is_symbolic
+from ._common import (
+    FLOAT64,
+    DType,
+    accept,
+    cached,
+    check_broadcast,
+    compute_dtype,
+    names_errors,
+    result_dtype,
+    writable_target,
+)
+from .windows_rules import sizes_of
+
+BOOL = np.dtype(np.bool_)
+# Where a part lies in a larger draw: its first position, then a stride per axis.
+Place: TypeAlias = tuple[int, ...] | None
+
+
+def _generator(function: str, rng: Any) -> Any:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"{function}: rng must be a Generator, a non-negative seed or None, got {rng!r}"
+        ) from None
+
+
+def _new_key(function: str, rng: Any) -> Array:
+    if rng is None:
+        return np.frombuffer(os.urandom(16), FLOAT64)
+    return (rng if type(rng) is np.random.Generator else _generator(function, rng)).random(2)
+
+
+def _run_key(rng: Array | None, function: str) -> Array:
+    return _new_key(function, None if rng is None else rng[()]).view(np.uint64).copy()
+
+
+KEY = Op(
+    "random_key",
+    ("rng",),
+    lambda _, function: Spec((2,), np.dtype(np.uint64)),
+    _run_key,
+    random=True,
+)
+
+
+def _key_for(function: str, rng: Any, lazy: bool) -> Any:
+    """Draw a key now, or return a node that draws one at every evaluation."""
+    if not (lazy or tracing.get() or isinstance(rng, Expr)):
+        return _new_key(function, rng)
+    if rng is not None and not isinstance(rng, Expr):
+        rng = np.array(_generator(function, rng))
+    return defer(KEY, [rng], {"function": function})
+
+
+def check_chances(function: str, p: Any) -> None:
+    """Check a number or an array of probabilities."""
+    with np.errstate(invalid="ignore"):
+        if np.size(p) == 0 or (np.min(p) >= 0 and np.max(p) <= 1):
+            return
+        p = np.asarray(p)
+        worst = np.unravel_index(p.argmax() if p.min() >= 0 else p.argmin(), p.shape)
+    where = f" at {tuple(map(int, worst))}" if p.ndim else ""
+    raise ValueError(f"{function}: p must be in [0, 1], got {p[worst]}{where}")
+
+
+def _one_chance(function: str, p: Any) -> Any:
+    """Return `p` as a float in [0, 1], or as a lazy scalar."""
+    if type(p) is float and 0 <= p <= 1:
+        return p
+    p = accept(function, "p", p)
+    try:
+        result_dtype("p", p.dtype)
+    except TypeError as error:
+        raise named_error(function, error) from None
+    if p.shape != ():
+        raise ShapeError(f"{function}: p has shape {p.shape}; it must be one number")
+    if isinstance(p, Expr):
+        return p
+    if not 0 <= float(p) <= 1:
+        check_chances(function, p)
+    return float(p)
+
+
+@cached
+@names_errors
+def _dtype_rule(_function: str, name: str, dtype: DType) -> tuple[str, DType]:
+    dtype = result_dtype(name, dtype)
+    return compute_dtype(dtype).name, dtype
+
+
+def _infer_dropout(x: Any, _p: Any, _key: Any, return_mask: bool) -> Any:
+    spec = Spec(x.shape, _dtype_rule("dropout", "x", x.dtype)[1])
+    return (spec, Spec(x.shape, BOOL)) if return_mask else spec
+
+
+def _dropout(
+    x: Array, p: Any, key: Array, return_mask: bool, out: Array | None = None, place: Place = None
+) -> Any:
+    precision, dtype = _dtype_rule("dropout", "x", x.dtype)
+    kernels = KERNELS[precision]
+    if type(p) is not float:
+        p = _one_chance("dropout", p)
+    if out is not None:
+        out = writable_target("dropout", out, x.shape, dtype, (x,))
+    mask = kernels.new_like(x, BOOL) if return_mask else None
+    y = kernels.dropout(x, key, mask, out, dtype, p, place)
+    if not x.ndim:
+        y, mask = y[()], None if mask is None else mask[()]
+    return (y, mask) if return_mask else y
+
+
+def _through_divisor(output: Any, upstream: Any, p: Any, wanted: bool) -> Any:
+    """Return the gradient for p, with the draw held fixed."""
+    return output * upstream / np.where(p < 1, 1 - p, 1) if wanted else None
+
+
+def _dropout_pullback(
+    inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool], return_mask: bool
+) -> Sequence[Any]:
+    _, p, key = inputs
+    if return_mask:
+        output, upstream = output[0], upstream[0]
+    if upstream is None:
+        return None, None, None
+    for_x = DROPOUT(upstream, p, key, return_mask=False)
+    return for_x, _through_divisor(output, upstream, p, wanted[1]), None
+
+
+DROPOUT = Op(
+    "dropout",
+    ("x", "p", "key"),
+    _infer_dropout,
+    _dropout,
+    _dropout_pullback,
+    in_place=(0,),
+    out_result=lambda return_mask: 0,
+)
+
+
+def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = False) -> Any:
+    """Set each entry to 0 with the chance p, and divide the others by 1 - p.
+
+    Parameters
+    ----------
+    x : array_like
+        Of any shape. A dropped entry is exactly 0, even if it held NaN.
+    p : float
+        The chance to drop, in [0, 1].
+    rng : Generator, seed or None
+        What `numpy.random.default_rng` takes; a Generator advances. The draw depends on it and on
+        the shape alone. A lazy result draws afresh on every evaluation.
+    return_mask : bool
+        Also return which entries were kept, for `dropout_grad`.
+
+    Returns
+    -------
+    y : ndarray
+        Of the shape of `x`. Integers give float64.
+    mask : ndarray of bool
+        True where kept, if asked for.
+
+    Examples
+    --------
+    >>> y, mask = xo.dropout(np.ones(1000), 0.75, rng=0, return_mask=True)
+    >>> np.unique(y), np.array_equal(mask, y == 4)
+    (array([0., 4.]), True)
+    """
+    p = _one_chance("dropout", p)
+    if type(x) is not ndarray:
+        x = accept("dropout", "x", x)
+    _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
+    key = _key_for("dropout", rng, type(x) is Expr or type(p) is Expr)
+    if type(x) is type(key) is ndarray:
+        return _dropout(x, p, key, return_mask)
+    return DROPOUT(x, p, key, return_mask=bool(return_mask))
+
+
+@names_errors
+def _grad_rule(
+    function: str, shape: Shape, dtype: DType, mask_shape: Shape, mask_dtype: DType
+) -> tuple[str, DType]:
+    dtype = result_dtype("dy", dtype)
+    if mask_dtype != BOOL:
+        raise TypeError(f"mask has dtype {mask_dtype}; it must be boolean, as in mask != 0")
+    check_broadcast("mask", mask_shape, "dy", shape)
+    return compute_dtype(dtype).name, dtype
+
+
+_cached_grad_rule = cached(_grad_rule)
+
+
+def _infer_grad(dy: Any, mask: Any, _p: Any) -> Spec:
+    return Spec(dy.shape, _grad_rule("dropout_grad", dy.shape, dy.dtype, mask.shape, mask.dtype)[1])
+
+
+def _dropout_grad(dy: Array, mask: Array, p: Any, out: Array | None = None) -> Any:
+    name = "dropout_grad"
+    precision, dtype = _cached_grad_rule(name, dy.shape, dy.dtype, mask.shape, mask.dtype)
+    if out is not None:
+        out = writable_target(name, out, dy.shape, dtype, (dy,))
+    result = KERNELS[precision].dropout(dy, None, mask, out, dtype, _one_chance(name, p), None)
+    return result if dy.ndim else result[()]
+
+
+def _grad_pullback(
+    inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool]
+) -> Sequence[Any]:
+    _, mask, p = inputs
+    return DROPOUT_GRAD(upstream, mask, p), None, _through_divisor(output, upstream, p, wanted[2])
+
+
+DROPOUT_GRAD = Op(
+    "dropout_grad", ("dy", "mask", "p"), _infer_grad, _dropout_grad, _grad_pullback, in_place=(0,)
+)
+
+
+def dropout_grad(dy: ArrayLike, mask: ArrayLike, p: float) -> Any:
+    """Return the gradient for the input of `dropout`: ``dy / (1 - p)`` where kept, or else 0.
+
+    Parameters
+    ----------
+    dy : array_like
+        The gradient for the output of `dropout`.
+    mask : array_like of bool
+        As `dropout` returned it. Broadcasts to `dy`.
+    p : float
+        As given to `dropout`.
+
+    Returns
+    -------
+    ndarray
+        Of the shape and dtype of `dy`.
+
+    Examples
+    --------
+    >>> xo.dropout_grad([1.0, 2.0, 3.0], [True, False, True], 0.5)
+    array([2., 0., 6.])
+    """
+    if type(dy) is type(mask) is ndarray and type(p) is float:
+        return _dropout_grad(dy, mask, p)
+    name = "dropout_grad"
+    return DROPOUT_GRAD(accept(name, "dy", dy), accept(name, "mask", mask), _one_chance(name, p))
+
+
+@names_errors
+def _bernoulli_rule(_function: str, p_shape: Shape, dtype: DType, shape: Shape) -> str:
+    check_broadcast("p", p_shape, "the draw", shape)
+    if not is_symbolic(shape) and math.prod(max(size, 1) for size in shape) > sys.maxsize:
+        raise ValueError(f"shape {shape} is larger than any array can be")
+    return compute_dtype(result_dtype("p", dtype)).name
+
+
+_cached_bernoulli_rule = cached(_bernoulli_rule)
+
+
+def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
+    _bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
+    return Spec(shape, BOOL)
+
+
+def _checked_draw(p: Array, shape: Shape) -> Any:
+    """Check the arguments, and return the kernels that read `p`."""
+    precision = _cached_bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
+    if p.ndim or not 0 <= float(p) <= 1:
+        check_chances("bernoulli", p)
+    return KERNELS[precision]
+
+
+def _draw(kernels: Any, p: Array, key: Array, shape: Shape, place: Place) -> Any:
+    result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
+    if p.size == 1:
+        kernels.bernoulli(None, p.item(), key, result, place)
+    else:
+        kernels.bernoulli(p, 0.0, key, result, place)
+    return result if shape else result[()]
+
+
+def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
+    return _draw(_checked_draw(p, shape), p, key, shape, place)
+
+
+BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
+
+
+def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: Any = None) -> Any:
+    """Return booleans that are True with the chance p.
+
+    Parameters
+    ----------
+    p : array_like
+        Chances in [0, 1], each met to within 2**-33. Broadcasts to `shape`.
+    shape : int or tuple of ints, optional
+        That of `p` if left out.
+    rng : Generator, seed or None
+        As for `dropout`.
+
+    Returns
+    -------
+    ndarray of bool
+
+    Examples
+    --------
+    >>> xo.bernoulli([0.0, 0.3, 1.0], (100_000, 3), rng=0).mean(axis=0).round(2)
+    array([0. , 0.3, 1. ])
+    """
+    p = np.array(p) if type(p) is float else accept("bernoulli", "p", p)
+    if shape is None:
+        sizes = p.shape
+    else:
+        sizes = sizes_of("bernoulli", shape if np.iterable(shape) else (shape,))
+    if type(p) is not ndarray or is_symbolic(sizes):
+        _bernoulli_rule("bernoulli", p.shape, p.dtype, sizes)
+        if type(p) is ndarray:
+            check_chances("bernoulli", p)
+        key = _key_for("bernoulli", rng, type(p) in (Expr, ndarray))
+    else:
+        kernels = _checked_draw(p, sizes)
+        if type(key := _key_for("bernoulli", rng, False)) is ndarray:
+            return _draw(kernels, p, key, sizes, None)
+    return BERNOULLI(p, key, shape=sizes)
