@@ -4,7 +4,7 @@ Callers state their work in bytes of input, for a kernel about as costly as an e
 The counters below are guarded by the GIL.
 """
 
-from cython.parallel cimport prange
+from cython.parallel cimport prange, threadid
 from libc.stdlib cimport free, malloc
 
 
@@ -12,6 +12,8 @@ cdef extern from "cpu.h" nogil:
     enum: HAS_OPENMP
     bint cpu_has_avx2()
     bint cpu_has_avx512()
+    int current_cpu()
+    void leave_cpu(int)
     unsigned enter_kernel_mode()
     void restore_mode(unsigned)
     int omp_get_max_threads()
@@ -103,6 +105,7 @@ cdef int run(
     cdef char* scratch = <char*>malloc(shares * spacing)
     if scratch == NULL:
         raise MemoryError(f"cannot allocate {shares * spacing} bytes of workspace")
+    cdef int caller = current_cpu()
     busy_threads += shares
     team_started |= shares > 1
     with nogil:
@@ -110,6 +113,8 @@ cdef int run(
             run_share(task, job, items, 0, 1, aligned(scratch))
         else:
             for share in prange(shares, num_threads=shares, schedule="static"):
+                if threadid():
+                    leave_cpu(caller)
                 run_share(task, job, items, share, shares, aligned(scratch + share * spacing))
     busy_threads -= shares
     free(scratch)

@@ -24,6 +24,25 @@ static inline unsigned enter_kernel_mode() { return 0; }
 static inline void restore_mode(unsigned) {}
 #endif
 
+#if defined(__linux__)
+#include <sched.h>
+
+static inline int current_cpu() { return sched_getcpu(); }
+// Just after a matrix product, BLAS's idle threads spin on every other CPU, so Linux wakes a
+// worker on its caller's. They yield to a worker that moves in; its affinity ends up unchanged.
+static inline void leave_cpu(int cpu) {
+    cpu_set_t allowed;
+    if (cpu < 0 || current_cpu() != cpu || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(cpu, &others);
+    if (sched_setaffinity(0, sizeof others, &others)) return;
+    sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+static inline int current_cpu() { return -1; }
+static inline void leave_cpu(int) {}
+#endif
+
 #if defined(_OPENMP)
 #include <omp.h>
 enum { HAS_OPENMP = 1 };
