@@ -114,7 +114,7 @@ class ChunkedRun:
     def _height(self) -> int:
         """Return the most rows in a chunk."""
         x, plan, itemsize = self.x, self.plan.loss, self.dtype.itemsize
-        features = self.products.w.shape[1]
+        features = x.shape[-1]
         # At worst a row of x is gathered and converted, and one of its gradient summed.
         held = (plan.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
         for array in (self.rows.labels if plan.dense else None, self.bias, self.where):

@@ -14,14 +14,16 @@ from ..rewriting import rewrite, used_once
 from .matching import is_kernel_float, is_real
 
 FEWEST_LOGITS = 1 << 20  # below this, there is neither time nor memory to save
+NARROW = 16  # times as many are needed if they are smaller than x, as in logistic regression
 
 
 def _is_linear_layer(z: Expr) -> bool:
     """Tell whether `z` is ``x @ w`` for one matrix w, large, and of no other use."""
-    if z.op is not MATMUL or z.inputs[1].ndim != 2 or is_symbolic(z.shape):
+    if z.op is not MATMUL or z.inputs[1].ndim != 2 or is_symbolic(z.shape + z.inputs[0].shape):
         return False
     fusable = is_kernel_float(z) and all(map(is_real, z.inputs))
-    return fusable and z.size >= FEWEST_LOGITS and used_once(z)
+    fewest = FEWEST_LOGITS * (NARROW if z.size < z.inputs[0].size else 1)
+    return fusable and z.size >= fewest and used_once(z)
 
 
 def _keeps_classes(view: Expr) -> bool:
