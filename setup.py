@@ -88,7 +88,16 @@ class BuildKernels(build_ext):
         else:
             threads.extra_compile_args.append("-fopenmp")
             threads.extra_link_args = self.own_libgomp() or ["-fopenmp"]
+        if self.is_gcc():
+            for kernels in self.extensions[1:]:  # interleave the exps of an unrolled loop
+                kernels.extra_compile_args += ["-fschedule-insns", "-fsched-pressure"]
         super().build_extensions()
+
+    def ask_compiler(self, flag):
+        return subprocess.check_output([*self.compiler.compiler_cxx, flag], text=True).strip()
+
+    def is_gcc(self):
+        return "clang" not in self.ask_compiler("--version")
 
     def has_openmp(self):
         with tempfile.TemporaryDirectory() as folder:
@@ -104,14 +113,10 @@ class BuildKernels(build_ext):
 
     def own_libgomp(self):
         """Copy GCC's runtime under a private name (see _openmp.py) and return the link flags."""
-
-        def ask(flag):
-            return subprocess.check_output([*self.compiler.compiler_cxx, flag], text=True).strip()
-
-        original = Path(ask("-print-file-name=libgomp.so.1"))
+        original = Path(self.ask_compiler("-print-file-name=libgomp.so.1"))
         # Sanitizers refuse the deep binding that the private copy needs.
         sanitized = any(flag.startswith("-fsanitize") for flag in FLAGS)
-        if "clang" in ask("--version") or not original.is_absolute() or sanitized:
+        if not self.is_gcc() or not original.is_absolute() or sanitized:
             return []
         renamed = original.read_bytes().replace(b"libgomp.so.1\0", OWN_LIBGOMP.encode() + b"\0")
         for root in [self.build_lib, "."] if self.copies_to_source else [self.build_lib]:

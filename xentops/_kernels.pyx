@@ -6,7 +6,7 @@ file uses only those above it.
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY, NAN, fabs, frexp, isfinite, ldexp
+from libc.math cimport INFINITY, fabs, frexp, isfinite, ldexp
 from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
                           uint64_t)
 from libc.stdlib cimport free, llabs, malloc
@@ -21,12 +21,14 @@ include "kernels/math.pxi"
 include "kernels/dtypes.pxi"
 include "kernels/tiling.pxi"
 include "kernels/tiles.pxi"
+include "kernels/prefetch.pxi"
 include "kernels/primitives.pxi"
 include "kernels/driver.pxi"
 include "kernels/logits.pxi"
 include "kernels/softmax.pxi"
 include "kernels/softmax_grad.pxi"
 include "kernels/labels.pxi"
+include "kernels/loss_stats.pxi"
 include "kernels/loss.pxi"
 include "kernels/convert.pxi"
 include "kernels/boxes.pxi"

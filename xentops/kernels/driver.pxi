@@ -1,5 +1,6 @@
 # Run a row kernel: measure each block, merge the blocks' statistics, finish the rows, and write
-# each block. A row that fits one tile is loaded once; a longer one is loaded again for writing.
+# each block. A row that fits one tile is loaded once. A longer one's blocks are retained if the
+# plan says so, and otherwise loaded again for writing.
 
 # Target weights t against logits z with maximum m.
 cdef struct Targets:
@@ -26,11 +27,13 @@ cdef struct Job:
     void (*merge)(Job*, Stats*, Stats*) noexcept nogil
     # Set the coefficients for `write`; with the flag, also store the results per row.
     void (*finish)(Job*, Work*, Stats*, bint) noexcept nogil
-    # Store the current tile of OUT; the flag says that `measure` has just left it in the buffers.
-    void (*write)(Job*, Work*, bint) noexcept nogil
+    # Store the current tile of OUT.
+    void (*write)(Job*, Work*) noexcept nogil
     double scale
     double softcap  # 0 for none
-    Stats* shared  # every segment's statistics, when threads take rows apart
+    # When threads take rows apart: every segment's statistics, and every group's retained blocks.
+    Stats* shared
+    real* shared_blocks
 
 
 cdef inline Py_ssize_t stats_per_group(const Plan* plan) noexcept nogil:
@@ -42,6 +45,11 @@ cdef inline Stats* open_scratch(const Plan* plan, char* scratch) noexcept nogil:
     cdef Stats* stats = <Stats*>(scratch + sizeof(Work))
     begin_work(<Work*>scratch, plan, <real*>(stats + 3 * stats_per_group(plan)))
     return stats
+
+
+cdef inline size_t retained_bytes(const Plan* plan) noexcept nogil:
+    """What one group takes."""
+    return plan.classes.count * retained_size(plan) * sizeof(real)
 
 
 cdef inline size_t scratch_size(const Plan* plan) noexcept nogil:
@@ -77,12 +85,12 @@ cdef void measure_segment(
 cdef void write_segment(Job* job, Work* work, Py_ssize_t segment) noexcept nogil:
     cdef Py_ssize_t block
     if job.plan.classes.count == 1:
-        job.write(job, work, True)
+        job.write(job, work)
         return
     work.writing = True
     for block in range(segment * job.plan.segment_blocks, segment_end(&job.plan, segment)):
         enter_block(work, block)
-        job.write(job, work, False)
+        job.write(job, work)
 
 
 cdef void do_groups(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil:
@@ -90,6 +98,8 @@ cdef void do_groups(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch
     cdef Work* work = <Work*>scratch
     cdef Stats* stats = open_scratch(&job.plan, scratch)
     cdef Py_ssize_t group, segment, n = stats_per_group(&job.plan)
+    if job.plan.retains:
+        work.retained = <real*>(scratch + scratch_size(&job.plan))
     for group in range(start, stop):
         enter_group(work, group)
         measure_segment(job, work, 0, stats, stats + 2 * n)
@@ -101,6 +111,12 @@ cdef void do_groups(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch
             write_segment(job, work, segment)
 
 
+cdef void enter_shared_group(Job* job, Work* work, Py_ssize_t group) noexcept nogil:
+    enter_group(work, group)
+    if job.plan.retains:
+        work.retained = job.shared_blocks + group * in_reals(retained_bytes(&job.plan))
+
+
 cdef void measure_segments(
     void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch
 ) noexcept nogil:
@@ -109,7 +125,7 @@ cdef void measure_segments(
     cdef Stats* spare = open_scratch(&job.plan, scratch)
     cdef Py_ssize_t item, n = stats_per_group(&job.plan)
     for item in range(start, stop):
-        enter_group(work, item // job.plan.segments)
+        enter_shared_group(job, work, item // job.plan.segments)
         measure_segment(job, work, item % job.plan.segments, job.shared + item * n, spare)
 
 
@@ -124,7 +140,7 @@ cdef void finish_segments(
     for item in range(start, stop):
         segment = item % job.plan.segments
         if segment == 0 or item == start:
-            enter_group(work, item // job.plan.segments)
+            enter_shared_group(job, work, item // job.plan.segments)
             memcpy(stats, job.shared + (item - segment) * n, n * sizeof(Stats))
             for later in range(item - segment + 1, item - segment + job.plan.segments):
                 merge_group(job, work, stats, job.shared + later * n)
@@ -139,13 +155,15 @@ cdef int run_job(Job* job) except -1:
     cdef Py_ssize_t groups = plan.rows.count, items = groups * plan.segments
     cdef Py_ssize_t work = plan.size * sizeof(real)
     cdef int threads = threads_for(work) if plan.segments > 1 else 1
-    if groups % threads == 0 or groups >= 8 * threads:
-        return run(do_groups, job, groups, work, scratch_size(plan))
+    if threads == 1 or groups % threads == 0 or groups >= 4 * threads:
+        return run(do_groups, job, groups, work, scratch_size(plan) + retained_bytes(plan))
 
-    cdef char* memory = <char*>malloc((items * stats_per_group(plan) + 1) * sizeof(Stats))
+    cdef Py_ssize_t n = items * stats_per_group(plan)
+    cdef char* memory = <char*>malloc((n + 1) * sizeof(Stats) + groups * retained_bytes(plan))
     if memory == NULL:
         raise MemoryError("cannot allocate the partial results of long rows")
     job.shared = <Stats*>(memory + (-<size_t>memory) % sizeof(Vec))
+    job.shared_blocks = <real*>(job.shared + n)
     try:
         run(measure_segments, job, items, work, scratch_size(plan))
         run(finish_segments, job, items, work if has(plan, OUT) else 0, scratch_size(plan))

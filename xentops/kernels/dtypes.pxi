@@ -3,6 +3,7 @@
 cdef extern from "numpy/arrayobject.h":
     # Steals a reference to the dtype.
     object PyArray_NewLikeArray(cnp.ndarray, cnp.NPY_ORDER, cnp.dtype, int subclass)
+    object PyArray_Scalar(void*, cnp.dtype, void* base)
     # The one dtype defined outside NumPy that the ops let through.
     enum: BFLOAT16 "NPY_USERDEF"
 
@@ -25,6 +26,10 @@ cdef inline int type_code(cnp.ndarray array) noexcept:
 
 cdef inline int native_type() noexcept nogil:
     return cnp.NPY_FLOAT32 if sizeof(real) == 4 else cnp.NPY_FLOAT64
+
+
+cdef cnp.dtype NATIVE = cnp.PyArray_DescrFromType(native_type())
+cdef cnp.dtype INT64 = cnp.PyArray_DescrFromType(cnp.NPY_INT64)
 
 
 cdef inline cnp.ndarray readable(array):
@@ -65,52 +70,77 @@ cdef inline uint16_t half_of_float(float value) noexcept nogil:
 
 cdef inline uint16_t bfloat_of_float(float value) noexcept nogil:
     cdef uint32_t bits = bits_of_float(value)
-    return 0x7fc0 if value != value else (bits + 0x7fff + (bits >> 16 & 1)) >> 16
+    cdef uint32_t rounded = bits + <uint32_t>0x7fff + (bits >> 16 & <uint32_t>1)
+    return (<uint32_t>0x7fc00000 if value != value else rounded) >> 16
+
+
+cdef inline real widened(stored value, int code) noexcept nogil:
+    if stored is uint16_t:
+        if code == cnp.NPY_FLOAT16:
+            return float_of_half(value)
+        if code == BFLOAT16:
+            return float_of_bits(<uint32_t>value << 16)
+    return <real><int32_t>(value != 0) if code == cnp.NPY_BOOL else <real>value
 
 
 cdef inline void widen_from(
-    const stored* source, Py_ssize_t stride, real* to, Py_ssize_t n
+    const stored* source, int code, Py_ssize_t stride, real* to, Py_ssize_t n
 ) noexcept nogil:
     cdef Py_ssize_t i, step = stride // <Py_ssize_t>sizeof(stored)
-    for i in range(n):
-        to[i] = <real>source[i * step]
+    if step == 1:  # a loop of its own, which the compiler vectorises
+        for i in range(n):
+            to[i] = widened(source[i], code)
+    elif step == 2 and sizeof(stored) == sizeof(real):  # x[..., ::2], or x.real
+        for i in range(n):
+            to[i] = widened(source[2 * i], code)
+    else:
+        for i in range(n):
+            to[i] = widened(source[i * step], code)
 
 
 cdef void widen(
     const char* source, int code, Py_ssize_t stride, real* to, Py_ssize_t n
 ) noexcept nogil:
-    """Read n values, `stride` bytes apart. The compiler vectorises the loops for packed ones."""
+    """Read n values, `stride` bytes apart."""
     cdef const uint16_t* halves = <const uint16_t*>source
-    cdef Py_ssize_t i, step = stride // 2
+    cdef Py_ssize_t done
     if code == cnp.NPY_FLOAT32:
-        widen_from(<const float*>source, stride, to, n)
+        widen_from(<const float*>source, cnp.NPY_FLOAT32, stride, to, n)
     elif code == cnp.NPY_FLOAT64:
-        widen_from(<const double*>source, stride, to, n)
+        widen_from(<const double*>source, cnp.NPY_FLOAT64, stride, to, n)
     elif code == cnp.NPY_BOOL:
-        for i in range(n):
-            to[i] = <real><int32_t>(source[i * stride] != 0)
-    elif code == cnp.NPY_UBYTE:
-        widen_from(<const uint8_t*>source, stride, to, n)
+        widen_from(<const uint8_t*>source, cnp.NPY_BOOL, stride, to, n)
     elif code == cnp.NPY_FLOAT16:
-        for i in range(widen_halves(halves, to, n) if step == 1 else 0, n):
-            to[i] = float_of_half(halves[i * step])
+        done = widen_halves(halves, to, n) if stride == 2 else 0
+        widen_from(halves + done, cnp.NPY_FLOAT16, stride, to + done, n - done)
     elif code == BFLOAT16:
-        for i in range(n):
-            to[i] = float_of_bits(<uint32_t>halves[i * step] << 16)
+        widen_from(halves, BFLOAT16, stride, to, n)
     elif code == cnp.NPY_BYTE:
-        widen_from(<const int8_t*>source, stride, to, n)
+        widen_from(<const int8_t*>source, cnp.NPY_BYTE, stride, to, n)
+    elif code == cnp.NPY_UBYTE:
+        widen_from(<const uint8_t*>source, cnp.NPY_UBYTE, stride, to, n)
     elif code == cnp.NPY_SHORT:
-        widen_from(<const int16_t*>source, stride, to, n)
+        widen_from(<const int16_t*>source, cnp.NPY_SHORT, stride, to, n)
     elif code == cnp.NPY_USHORT:
-        widen_from(halves, stride, to, n)
+        widen_from(halves, cnp.NPY_USHORT, stride, to, n)
     elif code == cnp.NPY_INT:
-        widen_from(<const int32_t*>source, stride, to, n)
+        widen_from(<const int32_t*>source, cnp.NPY_INT, stride, to, n)
     elif code == cnp.NPY_UINT:
-        widen_from(<const uint32_t*>source, stride, to, n)
+        widen_from(<const uint32_t*>source, cnp.NPY_UINT, stride, to, n)
     elif code == cnp.NPY_LONG or code == cnp.NPY_LONGLONG:
-        widen_from(<const int64_t*>source, stride, to, n)
+        widen_from(<const int64_t*>source, cnp.NPY_LONG, stride, to, n)
     else:
-        widen_from(<const uint64_t*>source, stride, to, n)
+        widen_from(<const uint64_t*>source, cnp.NPY_ULONG, stride, to, n)
+
+
+cdef inline void narrow_to(
+    const real* source, uint16_t* to, int code, Py_ssize_t step, Py_ssize_t n
+) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef float value
+    for i in range(n):
+        value = <float>source[i]
+        to[i * step] = bfloat_of_float(value) if code == BFLOAT16 else half_of_float(value)
 
 
 cdef void narrow(
@@ -118,17 +148,19 @@ cdef void narrow(
 ) noexcept nogil:
     """Write n values, `stride` bytes apart, as `real` or one of the half types."""
     cdef uint16_t* halves = <uint16_t*>to
-    cdef Py_ssize_t i, step = stride // 2
-    if code == cnp.NPY_FLOAT16:
-        for i in range(narrow_to_halves(source, halves, n) if step == 1 else 0, n):
-            halves[i * step] = half_of_float(<float>source[i])
+    cdef Py_ssize_t i
+    if code == native_type() and stride == sizeof(real):
+        memcpy(to, source, n * sizeof(real))
+    elif code == native_type() or sizeof(real) == 8:
+        for i in range(n):
+            (<real*>(to + i * stride))[0] = source[i]
+    elif stride != 2:
+        narrow_to(source, halves, code, stride // 2, n)
     elif code == BFLOAT16:
-        for i in range(n):
-            halves[i * step] = bfloat_of_float(<float>source[i])
+        narrow_to(source, halves, BFLOAT16, 1, n)
     else:
-        step = stride // <Py_ssize_t>sizeof(real)
-        for i in range(n):
-            (<real*>to)[i * step] = source[i]
+        i = narrow_to_halves(source, halves, n)
+        narrow_to(source + i, halves + i, cnp.NPY_FLOAT16, 1, n - i)
 
 
 cdef inline real read_one(const char* source, int code) noexcept nogil:

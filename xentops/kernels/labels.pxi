@@ -1,7 +1,7 @@
 # One pass over index labels, before any logits are touched: check them and weigh the rows.
 
 cdef enum:
-    LABELS_PER_ITEM = 4096
+    LABELS_PER_ITEM = 2048
 
 cdef struct LabelScan:
     const int64_t* labels
@@ -19,30 +19,28 @@ cdef struct LabelScan:
     double* weight
 
 
-cdef inline double weigh_rows(
-    LabelScan* scan, Py_ssize_t start, Py_ssize_t stop, double* counted
-) noexcept nogil:
-    cdef double weight, subtotal = 0
-    cdef Py_ssize_t row
-    cdef int64_t label
-    for row in range(start, stop):
-        label = scan.labels[row]
-        weight = 1.0 if scan.weights == NULL else scan.weights[row]
-        if scan.ignoring and label == scan.ignore_index:
-            weight = 0
-        elif scan.class_weight != NULL and weight != 0:
-            weight *= read_one(scan.class_weight + label * scan.class_stride, scan.class_code)
-        subtotal += weight
-        counted[0] += weight != 0
-    return subtotal
+cdef void weigh_rows(LabelScan scan, Py_ssize_t item, Py_ssize_t n) noexcept nogil:
+    cdef double weights[LABELS_PER_ITEM]
+    cdef const int64_t* labels = scan.labels + item * LABELS_PER_ITEM
+    cdef Py_ssize_t i, counted = 0
+    cdef double weight
+    cdef const char* entry
+    for i in range(n):
+        weight = 1.0 if scan.weights == NULL else scan.weights[item * LABELS_PER_ITEM + i]
+        weights[i] = 0.0 if scan.ignoring & (labels[i] == scan.ignore_index) else weight
+    for i in range(0 if scan.class_weight == NULL else n):
+        if weights[i] != 0:
+            entry = scan.class_weight + labels[i] * scan.class_stride
+            weights[i] *= read_one(entry, scan.class_code)
+    for i in range(n):
+        counted += weights[i] != 0
+    scan.counted[item], scan.weight[item] = counted, pairwise_sum(weights, n)
 
 
 cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scratch) noexcept nogil:
     cdef LabelScan scan = (<LabelScan*>data)[0]
-    cdef double subtotals[LABELS_PER_ITEM >> 3]
     cdef Py_ssize_t item, i, first, last
     cdef int64_t outside, ignored
-    cdef double counted
     for item in range(start, stop):
         first, last = item * LABELS_PER_ITEM, min((item + 1) * LABELS_PER_ITEM, scan.n)
         outside = ignored = 0
@@ -53,13 +51,7 @@ cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scrat
         scan.invalid[item] = outside - ignored * (<uint64_t>scan.ignore_index >= scan.classes)
         scan.counted[item] = scan.weight[item] = last - first - ignored
         if scan.invalid[item] == 0 and (scan.weights != NULL or scan.class_weight != NULL):
-            counted = 0
-            for i in range(ceil_div(last - first, 8)):
-                subtotals[i] = weigh_rows(
-                    &scan, first + 8 * i, min(first + 8 * i + 8, last), &counted
-                )
-            scan.counted[item] = counted
-            scan.weight[item] = pairwise_sum(subtotals, ceil_div(last - first, 8))
+            weigh_rows(scan, item, last - first)
 
 
 cdef inline cnp.ndarray packed(cnp.ndarray array):
@@ -68,7 +60,7 @@ cdef inline cnp.ndarray packed(cnp.ndarray array):
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
-def scan_labels(
+cpdef tuple scan_labels(
     cnp.ndarray labels, cnp.ndarray weights, cnp.ndarray class_weight, uint64_t classes,
     ignore_index,
 ):
@@ -90,7 +82,7 @@ def scan_labels(
     scan.invalid = new_doubles(3 * items)
     scan.counted, scan.weight = scan.invalid + items, scan.invalid + 2 * items
     try:
-        run(scan_items, &scan, items, scan.n, 0)
+        run(scan_items, &scan, items, 2 * scan.n, 0)
         if pairwise_sum(scan.invalid, items) != 0:
             return None
         return pairwise_sum(scan.weight, items), pairwise_sum(scan.counted, items)

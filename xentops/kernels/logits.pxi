@@ -18,92 +18,138 @@ cdef void begin_logits(
 
 cdef void fill_outside(const Work* work, real* z, const real* keep, double fill) noexcept nogil:
     """Overwrite the entries where `keep`, if given, is 0."""
-    cdef Py_ssize_t i
-    if keep != NULL:
-        for i in range(work.tile.lines * work.tile.pitch // LANES):
-            store(z + i * LANES, select(load(keep + i * LANES) != 0.0, load(z + i * LANES), Vec(fill)))
+    cdef Py_ssize_t i, at
+    for i in range(0 if keep == NULL else tile_vectors(work)):
+        at = i * LANES
+        store(z + at, select(load(keep + at) != 0.0, load(z + at), Vec(fill)))
 
 
-cdef real* load_logits(Job* job, Work* work) noexcept nogil:
-    """The tile of z, with -inf for absent entries. A soft cap leaves its derivative in SLOPE."""
+# The steps from x to z. A tile that is NULL is left out.
+cdef struct Steps:
+    Vec scale
+    const real* bias
+    const real* keep
+    real* slope  # receives the soft cap's derivative
+    Vec cap
+    Vec per_cap
+
+
+cdef inline Vec unchanged(void* _how, Vec x, Py_ssize_t _at) noexcept nogil:
+    return x
+
+
+cdef inline Vec scaled(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+    cdef Steps* steps = <Steps*>how
+    return x * steps.scale if steps.bias == NULL else x * steps.scale + load(steps.bias + at)
+
+
+cdef inline Vec masked(void* how, Vec z, Py_ssize_t at) noexcept nogil:
+    cdef const real* keep = (<Steps*>how).keep
+    return z if keep == NULL else select(load(keep + at) != 0.0, z, Vec(-INFINITY))
+
+
+cdef inline Vec scaled_and_masked(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+    return masked(how, scaled(how, x, at), at)
+
+
+cdef inline Vec capped_and_masked(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+    cdef Steps* steps = <Steps*>how
+    cdef Vec t = vtanh(scaled(how, x, at) * steps.per_cap)
+    store(steps.slope + at, Vec(1.0) - t * t)
+    return masked(how, t * steps.cap, at)
+
+
+cdef real* load_logits(Job* job, Work* work, const real* keep) noexcept nogil:
+    """The tile of z, with -inf where `keep`, if given, is 0; its strips' maxima go to work.first.
+    A soft cap leaves its derivative in SLOPE."""
     # Across rows, the padding is rows of its own, which should be unremarkable ones.
     cdef double padding = -INFINITY if work.tile.along else 0.0
-    cdef real* z = load_tile(work, X, padding)
-    cdef const real* bias = read_tile(work, BIAS)
-    cdef const real* keep = read_tile(work, WHERE)
-    cdef real* slope = work.buffers[<int>SLOPE]
-    cdef double softcap = job.softcap
-    cdef Vec value, scale = Vec(job.scale), cap = Vec(softcap), per_cap
-    cdef Py_ssize_t i
-    if job.scale == 1 and bias == NULL and keep == NULL and softcap == 0:
-        return z
-    per_cap = Vec(1 / softcap if softcap != 0 else 0.0)
-    for i in range(work.tile.lines * work.tile.pitch // LANES):
-        value = load(z + i * LANES) * scale
-        if bias != NULL:
-            value = value + load(bias + i * LANES)
-        if softcap != 0:
-            value = vtanh(value * per_cap)
-            store(slope + i * LANES, Vec(1.0) - value * value)
-            value = value * cap
-        if keep != NULL:
-            value = select(load(keep + i * LANES) != 0.0, value, Vec(-INFINITY))
-        store(z + i * LANES, value)
-    pad_lines(&work.tile, z, padding)
-    return z
+    cdef View view = view_of(work, X)
+    cdef const real* x = <const real*>view.data
+    cdef Py_ssize_t step = in_reals(view.line_stride)
+    cdef Steps steps
+    if not (work.tile.along and is_packed(view.code, view.lane_stride)):
+        x, step = load_tile(work, X, padding), work.tile.strip_step
+    steps.scale, steps.bias, steps.keep = Vec(job.scale), read_tile(work, BIAS), keep
+    if job.softcap != 0:
+        steps.slope = work.buffers[<int>SLOPE]
+        steps.cap, steps.per_cap = Vec(job.softcap), Vec(1 / job.softcap)
+        max_strips(work, capped_and_masked, &steps, x, step, padding)
+    elif keep != NULL:
+        max_strips(work, scaled_and_masked, &steps, x, step, padding)
+    elif job.scale != 1 or steps.bias != NULL:
+        max_strips(work, scaled, &steps, x, step, padding)
+    else:
+        max_strips(work, unchanged, NULL, x, step, padding)
+    return work.buffers[<int>X]
 
 
-cdef void measure_max(Work* work, const real* z, Stats* stats) noexcept nogil:
+cdef real* measure_max(Job* job, Work* work, const real* keep, Stats* stats) noexcept nogil:
+    """Load the tile of z, and find its rows' maxima."""
+    cdef real* z = load_logits(job, work, keep)
     cdef Py_ssize_t g
-    max_strips(work, z)
     for g in range(work.row_vectors):
         stats[g].max = per_row(work, work.first, g, True)
         set_rows(work, SHIFT, g, stats[g].max)
+        if work.retained != NULL:
+            store(block_maxima(work) + g * LANES, stats[g].max)
+    return z
 
 
-cdef void collect_exp_sums(Work* work, Stats* stats) noexcept nogil:
-    cdef Py_ssize_t g
-    for g in range(work.row_vectors):
-        stats[g].top = row_sum(work, work.first, g)
-        stats[g].below = row_sum(work, work.second, g)
-
-
-cdef inline void keep_exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
+cdef inline Vec exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
     cdef Vec e = vexp(load(tiles.z + at) - shift, LIFT)
-    store(tiles.z + at, e)
     sums.second = sums.second + e
+    return e
 
 
 cdef void exponentiate(Work* work, real* z) noexcept nogil:
     """Replace z by the lifted exp(z - m); its whole sum goes to work.second."""
-    sum_strips(work, keep_exp_term, inputs(z, NULL, NULL), True)
+    sum_strips(work, exp_term, inputs(z, NULL, NULL), True, True)
 
 
-cdef inline Vec add_split_exp(Vec z, Vec shift, Pair* sums) noexcept nogil:
-    cdef Vec e = vexp(z - shift, LIFT)
+cdef inline Vec lower_exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
+    """Count the entries below the maximum, and sum their exponentials."""
+    cdef Vec z = load(tiles.z + at)
+    cdef Exp e = exp_parts(z - shift, LIFT)
+    cdef Vec fraction = e.slope * e.r + 1.0
     cdef Mask lower = z != shift  # not z - shift, which is NaN for a winner of +inf
-    sums.first = add_where(~lower, sums.first, Vec(1.0))
-    sums.second = add_where(lower, sums.second, e)
-    return e
-
-
-cdef inline void split_exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
-    add_split_exp(load(tiles.z + at), shift, sums)
-
-
-cdef inline void keep_split_exp_term(
-    Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums
-) noexcept nogil:
-    store(tiles.z + at, add_split_exp(load(tiles.z + at), shift, sums))
+    sums.first = add_where(lower, sums.first, Vec(1.0))
+    sums.second = add_product_where(lower, sums.second, fraction, e.power)
+    return fraction * e.power
 
 
 cdef void measure_exp_sums(Work* work, real* z, Stats* stats, bint keep) noexcept nogil:
     """Find `top` and `below`; with `keep`, also replace z by the lifted exp(z - m)."""
+    cdef Vec entries = Vec(<double>(work.tile.pitch if work.tile.along else work.tile.lines))
+    cdef Py_ssize_t g
     if keep:
-        sum_strips(work, keep_split_exp_term, inputs(z, NULL, NULL), True)
+        sum_strips(work, lower_exp_term, inputs(z, NULL, NULL), True, True)
     else:
-        sum_strips(work, split_exp_term, inputs(z, NULL, NULL), True)
-    collect_exp_sums(work, stats)
+        sum_strips(work, lower_exp_term, inputs(z, NULL, NULL), False, True)
+    for g in range(work.row_vectors):
+        stats[g].top = sum_of(entries - per_row(work, work.first, g, False))
+        stats[g].below = row_sum(work, work.second, g)
+
+
+cdef inline Vec rescaled(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
+    return load(tiles.z + at) * row.rescale
+
+
+cdef real* exponentials(Job* job, Work* work) noexcept nogil:
+    """The tile of the lifted exp(z - m), for writing."""
+    cdef real* e = work.buffers[<int>X]
+    cdef Py_ssize_t g
+    cdef Vec drop
+    if job.plan.classes.count == 1:
+        return e
+    if recomputes(work):
+        exponentiate(work, load_logits(job, work, read_tile(work, WHERE)))
+        return e
+    for g in range(work.row_vectors):
+        drop = drop_to(load(block_maxima(work) + g * LANES), row_vector(work, SHIFT, g))
+        set_rows(work, RESCALE, g, vexp(drop, 0))
+    map_tile(work, rescaled, inputs(e, NULL, NULL), False)
+    return e
 
 
 cdef inline Vec drop_to(Vec old_max, Vec new_max) noexcept nogil:

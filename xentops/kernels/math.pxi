@@ -25,6 +25,8 @@ cdef inline double integer_unit() noexcept nogil:
 
 cdef inline Vec add_ln2_times(Vec n, Vec x, double sign) noexcept nogil:
     """x + sign * n * ln 2. The first part of ln 2 is short, so its product is exact."""
+    if HAS_FMA and sizeof(real) == 4:  # float32 holds ln 2 to 0.02 eps, and the product is exact
+        return x + n * (sign * 0.6931471805599453)
     x = x + n * (sign * by_precision(0.693145751953125, 0.6931471803691238))
     return x + n * (sign * by_precision(1.4286068203094173e-06, 1.9082149292705877e-10))
 
@@ -146,6 +148,13 @@ cdef inline Vec total(Sum s) noexcept nogil:
 
 
 cdef double pairwise_sum(const double* values, Py_ssize_t n) noexcept nogil:
-    if n <= 2:
-        return (values[0] if n > 0 else 0.0) + (values[1] if n > 1 else 0.0)
-    return pairwise_sum(values, n // 2) + pairwise_sum(values + n // 2, n - n // 2)
+    cdef double a = 0, b = 0, c = 0, d = 0
+    cdef Py_ssize_t i
+    if n > 16:
+        i = ceil_div(n, 32) * 16
+        return pairwise_sum(values, i) + pairwise_sum(values + i, n - i)
+    for i in range(0, n - 3, 4):
+        a, b, c, d = a + values[i], b + values[i + 1], c + values[i + 2], d + values[i + 3]
+    for i in range(n & -4, n):
+        a += values[i]
+    return (a + b) + (c + d)

@@ -1,8 +1,8 @@
 # The three loops over a tile: maximum per row, sums per row, and a formula per value.
-# Each serves both tilings. The last two take their arithmetic as an inline function.
+# Each serves both tilings, and takes its arithmetic as an inline function.
 
 cdef enum:
-    CHUNK = 8  # terms added plainly before they enter a compensated sum
+    CHUNK = 16  # terms added plainly, in two sums, before they enter a compensated one
 
 cdef enum Coefficient:
     A
@@ -10,6 +10,7 @@ cdef enum Coefficient:
     C
     D
     E
+    RESCALE  # from a block's maximum to the row's
     SHIFT  # the row's maximum
 
 # The tiles that a term or formula reads.
@@ -28,10 +29,12 @@ cdef struct RowValues:
     Vec c
     Vec d
     Vec e
+    Vec rescale
     Vec shift
 
-# Adds the values at one position to a pair of sums.
-ctypedef void (*Term)(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil
+ctypedef Vec (*Transform)(void* how, Vec x, Py_ssize_t at) noexcept nogil
+# Adds the values at one position to a pair of sums, and returns the one that may be kept.
+ctypedef Vec (*Term)(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil
 ctypedef Vec (*Formula)(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil
 
 
@@ -48,6 +51,10 @@ cdef inline real* coefficient(Work* work, Coefficient which) noexcept nogil:
 cdef inline void set_rows(Work* work, Coefficient which, Py_ssize_t g, Vec values) noexcept nogil:
     """Set a coefficient for vector number g of the group's rows."""
     store(coefficient(work, which) + g * LANES, values)
+
+
+cdef inline Vec row_vector(Work* work, Coefficient which, Py_ssize_t g) noexcept nogil:
+    return load(coefficient(work, which) + g * LANES)
 
 
 cdef inline Vec coefficient_at(
@@ -70,79 +77,102 @@ cdef inline Sum row_sum(Work* work, Vec* partials, Py_ssize_t g) noexcept nogil:
     return sum_of(per_row(work, partials, g, False))
 
 
-cdef void max_strips(Work* work, const real* z) noexcept nogil:
-    """Maxima go to work.first. They skip NaN and are never below the lowest finite number."""
+cdef inline void max_strips(
+    Work* work, Transform transform, void* how, const real* x, Py_ssize_t x_step, double padding
+) noexcept nogil:
+    """Fill X's buffer from the strips of x, which are `x_step` apart, and put their maxima in
+    work.first. These skip NaN and are never below the lowest finite number."""
     cdef Tile tile = work.tile
-    cdef Py_ssize_t strip, _, step = tile.step
+    cdef real* z = work.buffers[<int>X]
+    cdef Py_ssize_t strip, at, whole, _, rest = tile.length % LANES, step = tile.step
     cdef const real* p
-    cdef Vec a, b, c, d
+    cdef Vec even, odd, a, b
     for strip in range(tile.strips):
-        p = z + strip * tile.strip_step
-        a = Vec(-largest())
-        b, c, d = a, a, a
-        for _ in range(tile.vectors >> 2):
-            a, b = larger(load(p), a), larger(load(p + step), b)
-            c, d = larger(load(p + 2 * step), c), larger(load(p + 3 * step), d)
-            p += 4 * step
-        for _ in range(tile.vectors & 3):
-            a = larger(load(p), a)
-            p += step
-        work.first[strip] = larger(larger(a, b), larger(c, d))
+        at = strip * tile.strip_step
+        p = x + (strip * x_step - at)
+        even = odd = Vec(-largest())
+        whole = tile.vectors
+        if rest and (tile.along or strip == tile.strips - 1):
+            whole = whole - 1 if tile.along else 0
+        for _ in range(whole >> 1):
+            a = transform(how, load(p + at), at)
+            b = transform(how, load(p + at + step), at + step)
+            store(z + at, a)
+            store(z + at + step, b)
+            even, odd = larger(a, even), larger(b, odd)
+            at += 2 * step
+        if whole & 1:
+            a = transform(how, load(p + at), at)
+            store(z + at, a)
+            odd = larger(a, odd)
+            at += step
+        for _ in range(tile.vectors - whole):
+            a = transform(how, load_first(p + at, rest, Vec(0.0)), at)
+            a = select(first_lanes(rest), a, Vec(padding))
+            store(z + at, a)
+            even = larger(a, even)
+            at += step
+        work.first[strip] = larger(even, odd)
 
 
-# Memory to fetch while the arithmetic runs, one cache line per vector.
-cdef struct Ahead:
-    const char* data
-    Py_ssize_t strip_step
-    Py_ssize_t step
+cdef inline void add_terms(
+    Term term, Inputs tiles, bint keep, Py_ssize_t at, Py_ssize_t step, int n, Vec shift, Pair* sums
+) noexcept nogil:
+    """Loads come before stores, so that the compiler may interleave the n terms."""
+    cdef Vec values[UNROLL]
+    cdef int k
+    for k in range(n):
+        values[k] = term(tiles, at + k * step, shift, sums + (k & 1))
+    for k in range(n if keep else 0):
+        store(tiles.z + at + k * step, values[k])
 
 
-cdef inline Ahead look_ahead(const Work* work, Slot slot, bint next_tile) noexcept nogil:
-    """The next tile's address is a guess, which is wrong only where an axis ends."""
-    cdef const Operand* operand = &work.plan.operands[<int>slot]
-    cdef Ahead ahead
-    ahead.data, ahead.strip_step, ahead.step = <const char*>work, 0, 0
-    if operand.data == NULL or not (next_tile or work.writing):
-        return ahead
-    cdef bint rows_apart = llabs(operand.class_stride) < llabs(operand.row_stride)
-    ahead.data = work.pointers[<int>slot]
-    if next_tile and work.first_class + work.tile.classes < work.plan.classes.length:
-        ahead.data += work.tile.classes * operand.class_stride
-    elif next_tile:
-        ahead.data += work.tile.rows * operand.row_stride - work.first_class * operand.class_stride
-    ahead.strip_step = operand.row_stride * (1 if work.tile.along and rows_apart else <int>LANES)
-    ahead.step = operand.class_stride * (<int>LANES if work.tile.along or rows_apart else 1)
-    return ahead
+cdef inline Pair sum_chunk(
+    Work* work, Term term, Inputs tiles, bint keep, bint fetch, Py_ssize_t at, Py_ssize_t step,
+    Py_ssize_t n, Vec shift,
+) noexcept nogil:
+    cdef Pair sums[2]
+    sums[0].first = sums[0].second = sums[1].first = sums[1].second = Vec(0.0)
+    while n >= UNROLL:
+        if fetch:
+            fetch_for(work, UNROLL)
+        add_terms(term, tiles, keep, at, step, UNROLL, shift, sums)
+        at, n = at + UNROLL * step, n - UNROLL
+    if fetch and n:
+        fetch_for(work, n)
+    if n & 2:
+        add_terms(term, tiles, keep, at, step, 2, shift, sums)
+        at += 2 * step
+    if n & 1:
+        add_terms(term, tiles, keep, at, step, 1, shift, sums)
+    sums[0].first, sums[0].second = sums[0].first + sums[1].first, sums[0].second + sums[1].second
+    return sums[0]
 
 
-cdef inline void sum_strips(Work* work, Term term, Inputs tiles, bint fetch) noexcept nogil:
-    """The term's two sums go to work.first and work.second."""
+cdef inline void sum_strips(
+    Work* work, Term term, Inputs tiles, bint keep, bint fetch
+) noexcept nogil:
+    """The term's two sums go to work.first and work.second. With `keep`, its values replace z."""
     cdef Tile tile = work.tile
-    cdef Ahead x = look_ahead(work, X, True), out = look_ahead(work, OUT, False)
-    cdef Ahead partner = look_ahead(work, PARTNER if has(work.plan, PARTNER) else BIAS, True)
-    cdef Py_ssize_t strip, at, i, done
+    cdef Py_ssize_t strip, at, left, n
     cdef Sum first, second
     cdef Pair chunk
     cdef Vec shift
+    if fetch:
+        aim_streams(work)
     for strip in range(tile.strips):
         shift = coefficient_at(work, SHIFT, tile.along, strip if tile.along else strip * LANES)
+        at, left = strip * tile.strip_step, tile.vectors
         first = second = sum_of(Vec(0.0))
-        at, done = strip * tile.strip_step, 0
         while True:
-            chunk.first = chunk.second = Vec(0.0)
-            for i in range(done, min(done + CHUNK, tile.vectors)):
-                if fetch:
-                    prefetch(x.data + strip * x.strip_step + i * x.step)
-                    prefetch(out.data + strip * out.strip_step + i * out.step)
-                    prefetch(partner.data + strip * partner.strip_step + i * partner.step)
-                term(tiles, at, shift, &chunk)
-                at += tile.step
+            n = min(left, CHUNK)
+            chunk = sum_chunk(work, term, tiles, keep, fetch, at, tile.step, n, shift)
             if tile.vectors <= CHUNK:
                 break
             accumulate(&first, chunk.first)
             accumulate(&second, chunk.second)
-            done += CHUNK
-            if done >= tile.vectors:
+            at, left = at + CHUNK * tile.step, left - CHUNK
+            if left <= 0:
                 chunk.first, chunk.second = total(first), total(second)
                 break
         work.first[strip], work.second[strip] = chunk.first, chunk.second
@@ -153,6 +183,7 @@ cdef inline RowValues row_values(Work* work, bint along, Py_ssize_t index) noexc
     row.a, row.b = coefficient_at(work, A, along, index), coefficient_at(work, B, along, index)
     row.c, row.d = coefficient_at(work, C, along, index), coefficient_at(work, D, along, index)
     row.e = coefficient_at(work, E, along, index)
+    row.rescale = coefficient_at(work, RESCALE, along, index)
     row.shift = coefficient_at(work, SHIFT, along, index)
     return row
 
@@ -171,6 +202,7 @@ cdef inline void map_lines(
         while i < whole:
             if not along:
                 row = row_values(work, False, i)
+                prefetch(to + (line + LINES_AHEAD) * pitch + i)
             store(to + line * pitch + i, formula(tiles, at + i, &row))
             i += LANES
         if i < length:

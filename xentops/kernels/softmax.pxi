@@ -14,10 +14,8 @@ cdef inline void write_probabilities(
 
 
 cdef void measure_softmax(Job* job, Work* work, Stats* stats) noexcept nogil:
-    cdef real* z = load_logits(job, work)
     cdef Py_ssize_t g
-    measure_max(work, z, stats)
-    exponentiate(work, z)
+    exponentiate(work, measure_max(job, work, read_tile(work, WHERE), stats))
     for g in range(work.row_vectors):
         stats[g].top = sum_of(Vec(0.0))
         stats[g].below = row_sum(work, work.second, g)
@@ -38,16 +36,12 @@ cdef inline Vec softmax_formula(Inputs tiles, Py_ssize_t at, RowValues* row) noe
     return load(tiles.z + at) * row.a
 
 
-cdef void write_softmax(Job* job, Work* work, bint resident) noexcept nogil:
-    if not resident:
-        exponentiate(work, load_logits(job, work))
-    write_probabilities(work, softmax_formula, work.buffers[<int>X], 0.0)
+cdef void write_softmax(Job* job, Work* work) noexcept nogil:
+    write_probabilities(work, softmax_formula, exponentials(job, work), 0.0)
 
 
 cdef void measure_log_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
-    cdef real* z = load_logits(job, work)
-    measure_max(work, z, stats)
-    measure_exp_sums(work, z, stats, False)
+    measure_exp_sums(work, measure_max(job, work, read_tile(work, WHERE), stats), stats, False)
 
 
 cdef inline Vec log_sum(Stats* stats) noexcept nogil:
@@ -69,9 +63,9 @@ cdef inline Vec log_softmax_formula(Inputs tiles, Py_ssize_t at, RowValues* row)
     return (load(tiles.z + at) - row.shift) - row.a
 
 
-cdef void write_log_softmax(Job* job, Work* work, bint resident) noexcept nogil:
-    if not resident:
-        load_logits(job, work)
+cdef void write_log_softmax(Job* job, Work* work) noexcept nogil:
+    if recomputes(work):
+        load_logits(job, work, read_tile(work, WHERE))
     write_probabilities(work, log_softmax_formula, work.buffers[<int>X], -INFINITY)
 
 
@@ -86,7 +80,7 @@ def softmax(
     x, bias, where = readable(x), readable(bias), readable(where)
     begin_logits(&job, x, class_axes, scale, bias, where)
     bind(&job.plan, OUT, out)
-    finish_plan(&job.plan)
+    finish_plan(&job.plan, True)
     job.softcap = softcap
     job.measure = measure_log_sum if log else measure_softmax
     job.finish = finish_log_softmax if log else finish_softmax
@@ -95,24 +89,26 @@ def softmax(
     return out
 
 
-cdef inline void weighted_exp_term(
+cdef inline Vec weighted_exp_term(
     Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums
 ) noexcept nogil:
     # Not lifted, since the weights may use up the exponent's range.
     cdef Vec z = load(tiles.z + at), b = load(tiles.u + at)
     sums.first = add_where(z == shift, sums.first, b)
     sums.second = add_where(z != shift, sums.second, b * vexp(z - shift, 0))
+    return z
 
 
 cdef void measure_weighted_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
-    cdef real* z = load_logits(job, work)
     cdef const real* b = read_tile(work, PARTNER)
+    cdef Py_ssize_t g
     if has(&job.plan, WHERE):
         fill_outside(work, load_tile(work, PARTNER, 0.0), read_tile(work, WHERE), 0.0)
-    fill_outside(work, z, b, -INFINITY)
-    measure_max(work, z, stats)
-    sum_strips(work, weighted_exp_term, inputs(z, b, NULL), True)
-    collect_exp_sums(work, stats)
+    cdef real* z = measure_max(job, work, b, stats)
+    sum_strips(work, weighted_exp_term, inputs(z, b, NULL), False, True)
+    for g in range(work.row_vectors):
+        stats[g].top = row_sum(work, work.first, g)
+        stats[g].below = row_sum(work, work.second, g)
 
 
 cdef void merge_weighted_sum(Job* _job, Stats* stats, Stats* later) noexcept nogil:
@@ -170,7 +166,7 @@ def logsumexp(
     bind(&job.plan, PARTNER, b)
     bind(&job.plan, RESULT, out)
     bind(&job.plan, SECOND_RESULT, sign)
-    finish_plan(&job.plan)
+    finish_plan(&job.plan, False)
     job.measure, job.finish = measure_log_sum, finish_logsumexp
     if b is not None:
         job.measure, job.merge = measure_weighted_sum, merge_weighted_sum

@@ -5,17 +5,19 @@
 #     row_sums          s itself, of x or of x times weights
 
 
-cdef inline void product_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
+cdef inline Vec product_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
     sums.second = sums.second + load(tiles.z + at) * load(tiles.u + at)
+    return sums.second
 
 
-cdef inline void plain_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
+cdef inline Vec plain_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
     sums.second = sums.second + load(tiles.u + at)
+    return sums.second
 
 
 cdef void sum_values(Work* work, const real* values, bint fetch) noexcept nogil:
     """The sums go to work.second."""
-    sum_strips(work, plain_term, inputs(NULL, values, NULL), fetch)
+    sum_strips(work, plain_term, inputs(NULL, values, NULL), False, fetch)
 
 
 cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
@@ -27,7 +29,7 @@ cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
 cdef void measure_products(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef real* x = load_tile(work, X, 0.0)
     if has(&job.plan, PARTNER):
-        sum_strips(work, product_term, inputs(x, read_tile(work, PARTNER), NULL), True)
+        sum_strips(work, product_term, inputs(x, read_tile(work, PARTNER), NULL), False, True)
     else:
         sum_values(work, x, True)
     collect_sums(work, stats)
@@ -54,8 +56,8 @@ cdef inline Vec softmax_grad_formula(Inputs tiles, Py_ssize_t at, RowValues* row
     return load(tiles.z + at) * (load(tiles.u + at) - row.a)
 
 
-cdef void write_softmax_grad(Job* _job, Work* work, bint resident) noexcept nogil:
-    cdef real* y = work.buffers[<int>X] if resident else load_tile(work, X, 0.0)
+cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
+    cdef real* y = load_tile(work, X, 0.0) if recomputes(work) else work.buffers[<int>X]
     if not map_tile(work, softmax_grad_formula, inputs(y, read_tile(work, PARTNER), NULL), True):
         store_tile(work, y)
 
@@ -69,7 +71,7 @@ cdef inline Vec log_softmax_grad_formula(
     return (load(tiles.u + at) - share) - share * (e.slope * e.r)
 
 
-cdef void write_log_softmax_grad(Job* _job, Work* work, bint _resident) noexcept nogil:
+cdef void write_log_softmax_grad(Job* _job, Work* work) noexcept nogil:
     cdef Inputs tiles = inputs(load_tile(work, X, 0.0), read_tile(work, PARTNER), NULL)
     if not map_tile(work, log_softmax_grad_formula, tiles, True):
         store_tile(work, tiles.z)
@@ -81,7 +83,7 @@ cdef void begin_sums(
     begin_plan(&job.plan, x, class_axes)
     bind(&job.plan, PARTNER, partner)
     bind(&job.plan, slot, out)
-    finish_plan(&job.plan)
+    finish_plan(&job.plan, False)
     job.measure, job.merge, job.finish = measure_products, merge_sums, finish_sums
 
 

@@ -29,12 +29,27 @@ cdef struct Loaded:
     Py_ssize_t lines
     Py_ssize_t length
 
+# Memory to prefetch, in runs of bytes that start `gap` apart.
+cdef struct Stream:
+    const char* at
+    const char* end  # of the current run
+    Py_ssize_t run
+    Py_ssize_t gap
+    Py_ssize_t pace  # bytes per vector of the tile
+
+cdef enum:
+    CACHE_LINE = 64
+    CACHED_BYTES = 262144  # smaller input is not worth prefetching
+    LINES_AHEAD = 12  # the CPU does not foresee short lines that lie far apart
+    UNROLL = 4
+
 cdef struct Work:
     # One partial result per strip.
     Vec first[MAX_STRIPS + 16]
     Vec second[MAX_STRIPS + 16]
     # Values per row, for the row primitives. The odd length spreads them over the cache's sets.
-    real coefficients[6][MAX_ROWS + 16]
+    real coefficients[7][MAX_ROWS + 16]
+    int32_t label_positions[MAX_ROWS]
     const Plan* plan
     Tile tile
     Py_ssize_t group
@@ -44,18 +59,43 @@ cdef struct Work:
     char* pointers[<int>SLOTS]
     real* buffers[<int>BUFFERS]
     Loaded loaded[<int>BUFFERS]
+    real* retained  # the group's blocks of X's buffer, each followed by its maxima; or NULL
+    Stream streams[3]
+    Py_ssize_t n_streams
     bint writing  # the store step comes next
     bint irregular  # some row needs more than the plain formula
 
 
 cdef inline Py_ssize_t buffer_size(const Plan* plan) noexcept nogil:
+    """The vector after a tile is spare; four more keep the buffers in different cache sets."""
     return whole_vectors(plan.tile_size) + 5 * LANES
+
+
+cdef inline Py_ssize_t retained_size(const Plan* plan) noexcept nogil:
+    """The values that one block takes."""
+    return plan.tile_size + LANES + whole_vectors(plan.rows.piece) if plan.retains else 0
+
+
+cdef inline real* block_maxima(const Work* work) noexcept nogil:
+    return work.buffers[<int>X] + work.plan.tile_size + LANES
+
+
+cdef inline bint recomputes(const Work* work) noexcept nogil:
+    """Tell whether a block's buffer is lost before it is written."""
+    return work.plan.classes.count > 1 and work.retained == NULL
+
+
+cdef inline Py_ssize_t tile_vectors(const Work* work) noexcept nogil:
+    return work.tile.strips * work.tile.vectors
 
 
 cdef void begin_work(Work* work, const Plan* plan, real* memory) noexcept nogil:
     cdef int i
     work.plan = plan
+    work.retained = NULL
     work.tile.along = plan.along
+    for i in range(<int>SLOTS):
+        work.group_pointers[i] = NULL
     for i in range(<int>BUFFERS):
         work.buffers[i] = memory + i * buffer_size(plan)
         work.loaded[i].source = NULL
@@ -64,8 +104,8 @@ cdef void begin_work(Work* work, const Plan* plan, real* memory) noexcept nogil:
 cdef void enter_group(Work* work, Py_ssize_t group) noexcept nogil:
     cdef const Plan* plan = work.plan
     cdef int i
-    for i in range(<int>SLOTS):
-        work.group_pointers[i] = plan.operands[i].data
+    for i in range(plan.n_bound):
+        work.group_pointers[<int>plan.bound[i]] = plan.operands[<int>plan.bound[i]].data
     cdef Py_ssize_t start = locate(plan, &plan.rows, group, work.group_pointers)
     work.group = group
     work.tile.rows = min(plan.rows.piece, plan.rows.length - start)
@@ -75,7 +115,11 @@ cdef void enter_group(Work* work, Py_ssize_t group) noexcept nogil:
 cdef void enter_block(Work* work, Py_ssize_t block) noexcept nogil:
     cdef const Plan* plan = work.plan
     cdef Tile* tile = &work.tile
-    memcpy(work.pointers, work.group_pointers, sizeof(work.pointers))
+    cdef int i
+    for i in range(plan.n_bound):
+        work.pointers[<int>plan.bound[i]] = work.group_pointers[<int>plan.bound[i]]
+    if work.retained != NULL:
+        work.buffers[<int>X] = work.retained + block * retained_size(plan)
     work.first_class = locate(plan, &plan.classes, block, work.pointers)
     tile.classes = min(plan.classes.piece, plan.classes.length - work.first_class)
     tile.lines = tile.rows if tile.along else tile.classes
@@ -87,10 +131,6 @@ cdef void enter_block(Work* work, Py_ssize_t block) noexcept nogil:
     else:
         tile.strips, tile.strip_step = tile.pitch // LANES, LANES
         tile.vectors, tile.step = tile.lines, tile.pitch
-
-
-cdef inline Py_ssize_t position_in(const Tile* tile, Py_ssize_t row, Py_ssize_t c) noexcept nogil:
-    return row * tile.pitch + c if tile.along else c * tile.pitch + row
 
 
 # An operand's part of the current tile.
@@ -169,6 +209,7 @@ cdef real* load_tile(Work* work, Slot slot, double fill) noexcept nogil:
         for line in range(tile.lines):
             source, to = <real*>(view.data + line * view.line_stride), values + line * tile.pitch
             for i in range(whole):
+                prefetch(<char*>(source + i * LANES) + LINES_AHEAD * view.line_stride)
                 store(to + i * LANES, load(source + i * LANES))
             if rest:
                 store(to + whole * LANES, load_first(source + whole * LANES, rest, Vec(fill)))

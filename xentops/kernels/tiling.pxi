@@ -8,9 +8,12 @@
 cdef enum:
     MAX_DIMS = 65  # NumPy's limit, and a spare axis of length 1
     TILE_BYTES = 16384  # stays in the first-level cache beside the data that streams through
-    WHOLE_ROW_BYTES = 262144  # a larger tile still beats computing each exp twice
+    WHOLE_ROW_BYTES = 262144  # a tile this large still beats merging blocks
+    BLOCK_BYTES = 32768
+    RETAINED_BYTES = 1048576  # beyond the second-level cache, computing exp again is as quick
     MIN_LINE_BYTES = 256  # shorter runs waste memory bandwidth
-    WIDE_LINE_BYTES = 1024
+    WIDE_LINE_BYTES = 768
+    FEW_ROWS = 8  # threads may have to share them, so they are cut sooner
     MAX_STRIPS = 128
     MAX_ROWS = 512
     MIN_SEGMENT_CLASSES = 512
@@ -61,6 +64,7 @@ cdef struct Plan:
     Side rows
     Side classes
     bint along
+    bint retains  # a group's blocks stay in the workspace until they are written
     Py_ssize_t tile_size
     Py_ssize_t segment_blocks
     Py_ssize_t segments
@@ -180,9 +184,43 @@ cdef bint prefers_along(const Plan* plan) noexcept nogil:
     return rows * (along + 24 * LANES) < classes * (across + 4 * LANES)
 
 
-cdef void finish_plan(Plan* plan) noexcept nogil:
-    cdef Py_ssize_t tile = in_reals(TILE_BYTES), whole = in_reals(WHOLE_ROW_BYTES)
-    cdef Py_ssize_t rows, classes, narrowest
+cdef void cut_along(Plan* plan) noexcept nogil:
+    cdef Py_ssize_t rows = 1, classes = max(plan.classes.length, 1)
+    cdef Py_ssize_t whole = WHOLE_ROW_BYTES if plan.rows.length >= FEW_ROWS else 2 * BLOCK_BYTES
+    # Rows that are interleaved in memory share cache lines, so they share a tile.
+    if spacing(plan, plan.rows.cut) < spacing(plan, plan.classes.cut):
+        rows = min(max(plan.rows.length, 1), MAX_STRIPS)
+        whole = 2 * BLOCK_BYTES
+    if rows * classes > in_reals(whole):
+        classes = in_reals(BLOCK_BYTES) // rows
+    classes = whole_vectors(classes)
+    cut_side(plan, &plan.classes, classes, True)
+    rows = min(max(in_reals(TILE_BYTES) // classes, rows), MAX_STRIPS)
+    cut_side(plan, &plan.rows, rows & -<int>LANES if rows > 2 * LANES else rows, rows > 2 * LANES)
+    plan.tile_size = plan.rows.piece * whole_vectors(plan.classes.piece)
+
+
+cdef void cut_across(Plan* plan, bint may_retain) noexcept nogil:
+    cdef Py_ssize_t rows, classes = max(plan.classes.length, 1)
+    cdef Py_ssize_t narrowest = min(in_reals(MIN_LINE_BYTES), whole_vectors(plan.rows.length))
+    if spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut):
+        narrowest = LANES
+    cdef bint whole = classes * narrowest <= in_reals(WHOLE_ROW_BYTES)
+    if whole:
+        rows = max(narrowest, in_reals(TILE_BYTES) // classes)
+    else:
+        rows = in_reals(RETAINED_BYTES) // classes
+        if not (may_retain and narrowest <= rows < in_reals(WIDE_LINE_BYTES)):
+            rows = in_reals(WIDE_LINE_BYTES)
+    rows = min(max(rows & -<int>LANES, LANES), MAX_ROWS, MAX_STRIPS * LANES)
+    cut_side(plan, &plan.rows, rows, True)
+    rows = max(whole_vectors(plan.rows.piece), LANES)
+    cut_side(plan, &plan.classes, classes if whole else in_reals(BLOCK_BYTES) // rows, False)
+    plan.tile_size = rows * plan.classes.piece
+
+
+cdef void finish_plan(Plan* plan, bint may_retain) noexcept nogil:
+    """`may_retain` says that writing can use what measuring leaves in X's buffer."""
     cdef Operand* operand
     cdef int i
     collect_axes(plan, &plan.rows, False)
@@ -192,33 +230,12 @@ cdef void finish_plan(Plan* plan) noexcept nogil:
         operand.row_stride = operand.strides[plan.rows.cut]
         operand.class_stride = operand.strides[plan.classes.cut]
     plan.along = prefers_along(plan)
-    classes = max(plan.classes.length, 1)
-    if not has(plan, OUT) or plan.rows.length < 8:
-        whole = tile if not has(plan, OUT) else 2 * tile
-
     if plan.along:
-        # Rows that are interleaved in memory share cache lines, so they share a tile.
-        rows = 1
-        if spacing(plan, plan.rows.cut) < spacing(plan, plan.classes.cut):
-            rows = min(max(plan.rows.length, 1), MAX_STRIPS)
-            whole = tile
-        classes = whole_vectors(classes if rows * classes <= whole else tile // rows)
-        cut_side(plan, &plan.classes, classes, True)
-        rows = min(max(tile // classes, rows), MAX_STRIPS)
-        cut_side(plan, &plan.rows, rows & -<int>LANES if rows > 2 * LANES else rows, rows > 2 * LANES)
-        plan.tile_size = plan.rows.piece * whole_vectors(plan.classes.piece)
+        cut_along(plan)
     else:
-        narrowest = min(in_reals(MIN_LINE_BYTES), whole_vectors(plan.rows.length))
-        if spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut):
-            narrowest = LANES
-        if classes * narrowest <= whole:
-            rows = max(narrowest, tile // classes & -<int>LANES)
-        else:
-            rows = in_reals(WIDE_LINE_BYTES)
-        cut_side(plan, &plan.rows, min(max(rows, LANES), MAX_ROWS, MAX_STRIPS * LANES), True)
-        rows = max(whole_vectors(plan.rows.piece), LANES)
-        cut_side(plan, &plan.classes, classes if classes * narrowest <= whole else tile // rows, False)
-        plan.tile_size = rows * plan.classes.piece
+        cut_across(plan, may_retain)
+    cdef Py_ssize_t earlier_blocks = (plan.classes.count - 1) * plan.tile_size
+    plan.retains = may_retain and 0 < earlier_blocks <= in_reals(RETAINED_BYTES)
 
     plan.segments, plan.segment_blocks = 1, 1
     if plan.classes.count > 1:

@@ -28,6 +28,11 @@ constexpr int BYTES = 32;
 constexpr int BYTES = 16;
 #endif
 constexpr int LANES = BYTES / sizeof(real);
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+constexpr bool HAS_FMA = true;
+#else
+constexpr bool HAS_FMA = false;
+#endif
 constexpr int FRACTION_BITS = sizeof(real) == 4 ? 23 : 52;
 
 typedef real Raw __attribute__((vector_size(BYTES)));
@@ -76,6 +81,7 @@ struct Mask { std::conditional_t<LANES == 16, __mmask16, __mmask8> m; };
     XO_INLINE Mask operator op(Vec a, Vec b) { return {XO_X86_AND(_mm512_cmp, _mask)(a.v, b.v, code)}; }
 XO_INLINE Vec select(Mask k, Vec a, Vec b) { return (Raw)XO_X86(_mm512_mask_blend)(k.m, b.v, a.v); }
 XO_INLINE Vec add_where(Mask k, Vec a, Vec b) { return (Raw)XO_X86(_mm512_mask_add)(a.v, k.m, a.v, b.v); }
+XO_INLINE Vec add_product_where(Mask k, Vec a, Vec b, Vec c) { return (Raw)XO_X86(_mm512_mask3_fmadd)(b.v, c.v, a.v, k.m); }
 XO_INLINE bool any_lane(Mask k) { return k.m != 0; }
 XO_INLINE Mask first_lanes(ptrdiff_t n) { return {(decltype(Mask::m))((1u << n) - 1)}; }
 #else
@@ -83,6 +89,7 @@ struct Mask { Ints m; };
 #define XO_COMPARE(op, code) XO_INLINE Mask operator op(Vec a, Vec b) { return {(Ints)(a.v op b.v)}; }
 XO_INLINE Vec select(Mask k, Vec a, Vec b) { return (Raw)((k.m & (Ints)a.v) | (~k.m & (Ints)b.v)); }
 XO_INLINE Vec add_where(Mask k, Vec a, Vec b) { return a.v + (Raw)(k.m & (Ints)b.v); }
+XO_INLINE Vec add_product_where(Mask k, Vec a, Vec b, Vec c) { return add_where(k, a, b * c); }
 XO_INLINE bool any_lane(Mask k) {
     lane_int seen = 0;
     XO_UNROLL for (int i = 0; i < LANES; i++) seen |= k.m[i];
@@ -149,16 +156,37 @@ template <bool WIDE_FIRST, int S = LANES / 2> XO_INLINE void transpose(Vec* v) {
 
 // Transpose between `items` runs of n values in memory, `pitch` apart, and n vectors `step` apart.
 template <bool GATHER, int N>
-XO_INLINE void move_block(real* memory, ptrdiff_t pitch, ptrdiff_t items, real* vectors, ptrdiff_t step, ptrdiff_t n) {
+XO_INLINE void move_block(real* memory, ptrdiff_t pitch, ptrdiff_t items, real* vectors, ptrdiff_t step, ptrdiff_t n, bool whole) {
     Vec v[LANES];
     XO_UNROLL for (int i = 0; i < LANES; i++) {
-        if (GATHER) v[i] = i < items ? load_first(memory + i * pitch, n, 0.0) : Vec(0.0);
+        if (GATHER) v[i] = i >= items ? Vec(0.0) : whole ? load(memory + i * pitch) : load_first(memory + i * pitch, n, 0.0);
         else v[i] = i < N && i < n ? load(vectors + i * step) : Vec(0.0);
     }
     transpose<GATHER>(v);
     XO_UNROLL for (int i = 0; i < LANES; i++) {
         if (GATHER && i < N && i < n) store(vectors + i * step, v[i]);
-        if (!GATHER && i < items) store_first(memory + i * pitch, n, v[i]);
+        if (!GATHER && i < items) whole ? store(memory + i * pitch, v[i]) : store_first(memory + i * pitch, n, v[i]);
+    }
+}
+
+// Between N vectors that hold LANES runs of N values, and N vectors of one value from each run.
+// Result J takes its lanes from source K and those after it.
+template <bool GATHER, int N, int J, int K, size_t... I>
+XO_INLINE Vec regrouped(const Vec* v, Vec so_far, std::index_sequence<I...> lanes) {
+    constexpr auto from = [](size_t i) {
+        return GATHER ? i * N + J : (J * LANES + i) % N * LANES + (J * LANES + i) / N;
+    };
+    if constexpr (K == N) return so_far;
+    else return regrouped<GATHER, N, J, K + 1>(v, shuffle<(from(I) / LANES == K ? LANES + from(I) % LANES : K == 1 ? from(I) % LANES : I)...>(so_far, v[K]), lanes);
+}
+
+// As move_block, for whole vectors of items that lie end to end.
+template <bool GATHER, size_t... J>
+XO_INLINE void move_packed(real* memory, ptrdiff_t items, real* vectors, ptrdiff_t step, std::index_sequence<J...>) {
+    constexpr int N = sizeof...(J);
+    for (; items >= LANES; items -= LANES, memory += N * LANES, vectors += LANES) {
+        Vec v[N] = {load(GATHER ? memory + J * LANES : vectors + J * step)...};
+        (store(GATHER ? vectors + J * step : memory + J * LANES, regrouped<GATHER, N, J, 1>(v, v[0], EachLane())), ...);
     }
 }
 
@@ -166,10 +194,21 @@ XO_INLINE void move_block(real* memory, ptrdiff_t pitch, ptrdiff_t items, real* 
 template <bool GATHER, int N = 2>
 static void move_transposed(real* memory, ptrdiff_t pitch, ptrdiff_t items, real* vectors, ptrdiff_t step, ptrdiff_t n) {
     if constexpr (N < LANES)
-        if (n > N) return move_transposed<GATHER, N + (N < 4 ? 2 : 4)>(memory, pitch, items, vectors, step, n);
+        if (n > N) return move_transposed<GATHER, N + (N < 6 ? 1 : 2)>(memory, pitch, items, vectors, step, n);
+    if constexpr (N <= 6)
+        if (pitch == N && n == N) {
+            ptrdiff_t done = items & -LANES;
+            move_packed<GATHER>(memory, done, vectors, step, std::make_index_sequence<N>());
+            items -= done, memory += done * N, vectors += done;
+        }
+    // Partial moves are slow. A whole one may run on into the next item, if that is
+    // only read, or written next.
+    ptrdiff_t reach = n == LANES ? 0 : (GATHER ? pitch > 0 : pitch == n) ? LANES / pitch + 1 : items;
+    for (; items - reach >= LANES; items -= LANES, memory += LANES * pitch, vectors += LANES)
+        move_block<GATHER, N>(memory, pitch, LANES, vectors, step, n, true);
     for (; items >= LANES; items -= LANES, memory += LANES * pitch, vectors += LANES)
-        move_block<GATHER, N>(memory, pitch, LANES, vectors, step, n);
-    if (items) move_block<GATHER, N>(memory, pitch, items, vectors, step, n);
+        move_block<GATHER, N>(memory, pitch, LANES, vectors, step, n, false);
+    if (items) move_block<GATHER, N>(memory, pitch, items, vectors, step, n, false);
 }
 
 // Reduce each of LANES vectors pairwise; lane i of the result belongs to vector i. Destroys v.

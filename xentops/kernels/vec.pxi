@@ -3,6 +3,7 @@
 cdef extern from "vec.h" namespace "xo" nogil:
     ctypedef double real
     enum: LANES
+    enum: HAS_FMA
 
     cppclass Mask:
         Mask operator&(Mask)
@@ -40,6 +41,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
     bint any_lane(Mask)
     Vec select(Mask, Vec, Vec)
     Vec add_where(Mask, Vec, Vec)
+    Vec add_product_where(Mask, Vec, Vec, Vec)
     Vec larger(Vec, Vec)
 
     Vec fraction_to_exponent(Vec)

@@ -92,6 +92,8 @@ def check_bias_and_where(
 
 def real_option(name: str, value: Any) -> float:
     """Return an option that must be one finite real number."""
+    if type(value) is float and math.isfinite(value):
+        return value
     if isinstance(value, np.ndarray | np.generic) and value.size == 1 and is_real(value.dtype):
         value = value.item()
     if not isinstance(value, numbers.Real):
@@ -122,9 +124,7 @@ def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> t
     if is_masked(x):
         mask, x = np.ma.getmask(x), x.data
         if where is not None:
-            names_errors(lambda _: check_bias_and_where(None, describe(where), name, x.shape))(
-                function
-            )
+            _check_where(function, describe(where), name, x.shape)
         if mask is not np.ma.nomask:
             where = ~mask if where is None else where & ~mask
     x = accept(function, name, x)
@@ -138,7 +138,14 @@ def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> t
     return x, _real_option(function, "scale", scale), where
 
 
-_real_option = names_errors(lambda _function, name, value: real_option(name, value))
+@names_errors
+def _real_option(_function: str, name: str, value: Any) -> float:
+    return real_option(name, value)
+
+
+@names_errors
+def _check_where(_function: str, where: Described, name: str, shape: Shape) -> None:
+    check_bias_and_where(None, where, name, shape)
 
 
 def axis_bits(axes: Iterable[int]) -> int:
@@ -155,10 +162,14 @@ def new_rows(model: Array, shape: Shape, dtype: Any) -> Array:
 
 
 def _same_view(a: Array, b: Array) -> bool:
-    return a is b or (
-        (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
-        and a.ctypes.data == b.ctypes.data
-    )
+    same_layout = (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
+    return same_layout and a.ctypes.data == b.ctypes.data
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    if a.base is None and b.base is None:
+        return a is b
+    return np.may_share_memory(a, b, 10_000)  # type: ignore[arg-type]
 
 
 def writable_target(
@@ -185,10 +196,12 @@ def writable_target(
     if not flags.writeable:
         raise ValueError(f"{function}: out is read-only; pass a writable array")
     safe = native and flags.aligned
-    for arrays in (in_step, others):
-        for array in arrays:
-            if array is not None and np.may_share_memory(out, array, 10_000):  # type: ignore[arg-type]
-                safe = safe and arrays is in_step and _same_view(out, array)
+    for array in in_step:
+        if array is not None and array is not out and _overlap(out, array):
+            safe = safe and _same_view(out, array)
+    for array in others:
+        if array is not None and _overlap(out, array):
+            safe = False
     return out if safe else np.empty(shape, dtype)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ from .loss_rules import (
 )
 
 INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
+_ARRAY_OR_NONE = frozenset({ndarray, type(None)})
 CHUNK = 1 << 18  # values held at once for the gradients that the loss kernel does not write
 
 
@@ -223,6 +225,9 @@ def _call(
 ) -> tuple[Any, ...]:
     """The general way in, for any container and for lazy and Dask arguments."""
     logits, labels, sample_weight, class_weight, bias, where, upstream = arrays
+    ready = logits is not None and labels is not None and type(options[4]) is float
+    if _ARRAY_OR_NONE.issuperset(map(type, arrays)) and ready:
+        return CROSS_ENTROPY.impl(*arrays, loss_options(function, *options), wrt, out)
     logits, scale, where = accept_logits(function, "logits", logits, options[4], where)
     return CROSS_ENTROPY(
         logits,
@@ -238,16 +243,42 @@ def _call(
     )
 
 
-def _dispatch(
-    function: str, arrays: tuple[Any, ...], options: tuple[Any, ...], wrt: tuple[str, ...], out: Any
-) -> tuple[Any, ...]:
-    if _PLAIN.issuperset(map(type, arrays)) and type(options[4]) is float:
-        if arrays[0] is not None and arrays[1] is not None:
-            return _impl(*arrays, loss_options(function, *options), wrt, out)  # type: ignore[call-arg]
-    return _call(function, arrays, options, wrt, out)
+@functools.lru_cache(maxsize=1024)
+def _plain_plan(
+    shape: Any, dtype: Any, label_shape: Any, label_dtype: Any, given: Any, *_types: type
+) -> Any:
+    options = loss_options("", *given)
+    plan = loss_rule("", shape, dtype, label_shape, label_dtype, None, options, ())
+    fits = options.reduction != "none" and not options.return_argmax and plan.classes
+    if fits and (plan.dense or label_dtype.kind in "biu"):
+        mean = options.reduction != "sum"
+        return plan.precision, plan.kernel_options, plan.axis, plan.dense, mean, plan.dtype
+    return None
 
 
-_PLAIN = frozenset({ndarray, type(None)})
+def _plain_call(logits: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
+    """The short way in, for two arrays and a reduction. None leaves the call, or its error, to
+    `_call`."""
+    if not type(logits) is type(labels) is ndarray:
+        if type(logits) is not ndarray or not isinstance(labels, int | np.integer):
+            return None
+        labels = np.array(labels)
+    try:
+        # The types keep an axis or ignore_index of 1.0 from passing for 1.
+        precision, options, axis, dense, mean, dtype = _plain_plan(
+            logits.shape,
+            logits.dtype,
+            labels.shape,
+            labels.dtype,
+            given,
+            type(given[0]),
+            type(given[3]),
+        )
+    except (TypeError, ValueError):
+        return None
+    return KERNELS[precision].plain_cross_entropy(
+        logits, labels, options, axis, dense, mean, dtype if gradient else None
+    )
 
 
 def cross_entropy(
@@ -313,13 +344,11 @@ def cross_entropy(
     >>> np.exp(-xo.cross_entropy(logits, [0, 1], reduction="none"))
     array([0.5 , 0.75])
     """
-    results = _dispatch(
-        "cross_entropy",
-        (logits, labels, sample_weight, class_weight, bias, where, None),
-        (axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
-        (),
-        None,
-    )
+    given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
+    plain = sample_weight is class_weight is bias is where is None
+    if not (plain and (results := _plain_call(logits, labels, given, False))):
+        arrays = logits, labels, sample_weight, class_weight, bias, where, None
+        results = _call("cross_entropy", arrays, given, (), None)
     return results if return_argmax else results[0]
 
 
@@ -371,16 +400,14 @@ def cross_entropy_and_grad(
     >>> grad
     array([[ 0.25, -0.25]])
     """
-    function = "cross_entropy_and_grad"
-    single = type(wrt) is str
-    names = (wrt,) if single and wrt == "logits" else gradient_names(function, wrt, GRADIENTS)
-    results = _dispatch(
-        function,
-        (logits, labels, sample_weight, class_weight, bias, where, upstream),
-        (axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
-        names,  # type: ignore[arg-type]
-        out,
-    )
+    given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
+    single = isinstance(wrt, str)
+    plain = sample_weight is class_weight is bias is where is upstream is out is None
+    if plain and single and wrt == "logits" and (pair := _plain_call(logits, labels, given, True)):
+        return pair
+    names = gradient_names("cross_entropy_and_grad", wrt, GRADIENTS)
+    arrays = logits, labels, sample_weight, class_weight, bias, where, upstream
+    results = _call("cross_entropy_and_grad", arrays, given, names, out)
     return results if single else group_gradients(results, len(names))
 
 

@@ -1,0 +1,51 @@
+# Fetch the memory that the next steps need while the arithmetic of this one runs.
+
+
+cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
+    """The next tile's address is a guess, which is wrong only where an axis ends."""
+    cdef const Operand* operand = &work.plan.operands[<int>slot]
+    cdef Stream* stream = &work.streams[work.n_streams]
+    cdef Py_ssize_t inner = operand.class_stride, outer = operand.row_stride
+    cdef Py_ssize_t length = work.tile.classes, runs = work.tile.rows
+    if operand.data == NULL or (outer == 0 and work.plan.classes.count == 1):
+        return
+    stream.at = work.pointers[<int>slot]
+    if next_tile and work.first_class + length < work.plan.classes.length:
+        stream.at += length * inner
+    elif next_tile:
+        stream.at += runs * outer - work.first_class * inner
+    if runs > 1 and llabs(outer) < llabs(inner):
+        inner, outer, length, runs = outer, inner, runs, length
+    if outer == length * inner:
+        length, runs = length * runs, 1
+    if not 0 < inner <= CACHE_LINE:
+        return
+    stream.run, stream.gap = length * inner, outer
+    stream.end = stream.at + stream.run
+    stream.pace = stream.run * runs // max(tile_vectors(work), 1) + 1
+    work.n_streams += 1
+
+
+cdef void aim_streams(Work* work) noexcept nogil:
+    work.n_streams = 0
+    if work.plan.size * <Py_ssize_t>sizeof(real) < CACHED_BYTES:
+        return
+    add_stream(work, X, True)
+    add_stream(work, PARTNER if has(work.plan, PARTNER) else BIAS, True)
+    if work.writing:
+        add_stream(work, OUT, False)
+
+
+cdef inline void fetch_for(Work* work, Py_ssize_t vectors) noexcept nogil:
+    """Advance each stream by the share of at most UNROLL vectors."""
+    cdef Stream* stream = work.streams
+    cdef int line
+    while stream != work.streams + work.n_streams:
+        for line in range(UNROLL):
+            prefetch(stream.at + line * CACHE_LINE)
+        stream.at += stream.pace * vectors
+        if stream.at >= stream.end:
+            prefetch(stream.end - 1)
+            stream.end += stream.gap
+            stream.at = stream.end - stream.run
+        stream += 1
