@@ -20,6 +20,9 @@ tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
+_REDUCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
+
+
 def handles(*functions: Any) -> Callable[[_Function], _Function]:
     """Register the decorated function as what `functions` do to lazy values."""
 
@@ -115,7 +118,8 @@ class ArrayMethods:
     sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
     var, std, cumsum = _method(np.var), _method(np.std), _method(np.cumsum)
     max, min, any, all = _method(np.max), _method(np.min), _method(np.any), _method(np.all)
-    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
+    round = _method(np.round)
     ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
@@ -135,6 +139,8 @@ class ArrayMethods:
                 f"{ufunc.__name__} cannot write a lazy value into an array; "
                 "use its result instead, as in `a = a + b` for `a += b`"
             )
+        if method == "reduce" and ufunc in _REDUCTIONS:
+            return HANDLERS[_REDUCTIONS[ufunc]](*inputs, **{"axis": 0, **kwargs})
         if method != "__call__":
             raise _unsupported(f"{ufunc.__name__}.{method}")
         return HANDLERS["ufunc"](ufunc, *inputs, **kwargs)

@@ -4,7 +4,7 @@ Importing this package registers its handlers with `Expr`. Only what needs its o
 is an op; the rest is written in terms of those, which leaves the rewrites fewer spellings to know.
 """
 
-from . import composite
+from . import composite, einsum
 from .elementwise import (
     ADD,
     ASTYPE,
@@ -49,4 +49,5 @@ __all__ = [
     "WHERE",
     "WRAP_INDEX",
     "composite",
+    "einsum",
 ]

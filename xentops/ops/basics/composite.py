@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -163,6 +164,21 @@ def _hstack(tup: Sequence[Any]) -> Expr:
     return concatenate(parts, int(parts[0].ndim > 1))
 
 
+@handles(np.column_stack)
+def _column_stack(tup: Sequence[Any]) -> Expr:
+    return concatenate([a if np.ndim(a) > 1 else reshape(a, (-1, 1)) for a in tup], 1)
+
+
+HANDLERS[np.append] = lambda arr, values, axis=None: concatenate([arr, values], axis)
+
+
+@handles(np.roll)
+def _roll(a: Expr, shift: int, axis: int | None = None) -> Expr:
+    flat = _ravel(a) if axis is None else a
+    size = flat.shape[one_axis(axis or 0, flat.ndim)]
+    return reshape(_take(flat, (arange(size) - operator.index(shift)) % size, axis or 0), a.shape)
+
+
 @handles(np.split)
 def _split(ary: Expr, indices_or_sections: Any, axis: int = 0) -> list[Expr]:
     axis = one_axis(axis, ary.ndim)
@@ -232,6 +248,11 @@ def _take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
     return arr[tuple(key)]
 
 
+@handles(np.sort)
+def _sort(a: Expr, axis: int | None = -1) -> Expr:
+    return _take_along_axis(a, a.argsort(axis), axis)
+
+
 @handles(np.diagonal)
 def _diagonal(a: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
     corner = _moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
@@ -261,7 +282,45 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return a
 
 
+@handles(np.nan_to_num)
+def _nan_to_num(x: Expr, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
+    if x.dtype.kind in "biu":
+        return x
+    x, largest = _real(x, "nan_to_num"), np.finfo(x.dtype).max
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return astype(where(x != x, nan, where(np.isinf(x), where(x > 0, high, low), x)), x.dtype)
+
+
+@handles(np.real)
+def _real(val: Expr, caller: str = "real") -> Expr:
+    if val.dtype.kind == "c":
+        raise TypeError(f"{caller} is not supported on complex lazy values")
+    return val
+
+
+@handles(np.round, np.around)
+def _round(a: Expr, decimals: int = 0) -> Any:
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return a
+    power = 10.0 ** abs(decimals)
+    return (
+        np.rint(a * power) / power if decimals >= 0 else astype(np.rint(a / power) * power, a.dtype)
+    )
+
+
+@handles(np.isclose)
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    finite = np.isfinite(a) & np.isfinite(b)
+    x, y = where(finite, a, 0.0), where(finite, b, 0.0)
+    return where(finite, abs(x - y) <= atol + rtol * abs(y), a == b)
+
+
 # Statistics and products
+
+
+@handles(np.count_nonzero)
+def _count_nonzero(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
+    return astype(a, bool).sum(axis, np.intp, keepdims=keepdims)
 
 
 @handles(np.trace)
@@ -325,6 +384,9 @@ def _norm(x: Expr, ord: Any = None, axis: Axis = None, keepdims: bool = False) -
 
 
 HANDLERS[np.outer] = lambda a, b: reshape(a, (-1, 1)) * reshape(b, (1, -1))
+
+
+HANDLERS[np.vdot] = lambda a, b: _real(reshape(a, -1), "vdot") @ reshape(b, -1)
 
 
 @handles(np.inner)

@@ -140,6 +140,15 @@ def _position(function: Any) -> Op:
 ARGMAX = _position(np.argmax)
 ARGMIN = _position(np.argmin)
 
+ARGSORT = Op("argsort", ("x",), lambda x, axis, kind: Spec(x.shape, np.dtype(np.intp)), np.argsort)
+
+
+@handles(np.argsort)
+def _argsort(a: Expr, axis: int | None = -1, kind: str | None = None) -> Expr:
+    a = reshape(a, -1) if axis is None else a
+    return defer(ARGSORT, (a,), {"axis": one_axis(axis or 0, a.ndim), "kind": kind})
+
+
 CUMSUM = Op(
     "cumsum",
     ("x",),

@@ -1,0 +1,164 @@
+"""Each supported piece of NumPy gives NumPy's result, and its derivatives are right."""
+
+import numpy as np
+import pytest
+import scipy.special
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import xentops as xo
+from xentops.ops.basics.elementwise import _GRADIENTS
+
+from .helpers import assert_gradients, assert_like_numpy, assert_same, compiled, normal
+
+ROWS, COLUMNS = np.array([2, 0, 2, -1]), np.array([1, 1, 1, 3])
+MASK = normal(3, 4, seed=5) > 0
+
+# Of x with shape (3, 4) and y with shape (4,). Those in FIXED need sizes that are numbers.
+SMOOTH = """
+x + y; y - x; 2 * x / y; 1 / (3 + x); x ** 2; x ** 3; 2 ** x; abs(x) ** y; -x; +x; x % 0.7
+np.where(x > y, x, y * 2); np.where(MASK, 0, x); np.clip(x, -0.5, y + 3); x.clip(max=0.1)
+np.maximum(x, 0); x.sum(); x.sum(0); x.sum((0, 1), keepdims=True); x.sum(()); x.mean(-1)
+x.max(); x.max(1, keepdims=True); np.min(x, 0); x.prod(1); np.prod(x * MASK, 1); x.cumsum(1)
+np.cumsum(x); x.var(0, ddof=1); x.std(); np.average(x, 1, y * y); np.linalg.norm(x)
+np.linalg.norm(x, 1, axis=1); np.linalg.norm(y, np.inf); np.diff(x); np.trace(x); x.diagonal(1)
+np.diag(y, -1); np.tril(x); np.triu(x, 1); x @ y; y @ x.T; y @ y; x.T @ x; np.dot(x, 2.0)
+np.outer(x, y); np.inner(x, y); np.tensordot(x, x, 2); np.tensordot(x, x, (0, 0))
+x.reshape(-1); x.reshape(2, -1, 3); x.reshape(4, 3, order="F"); x.T; x.ravel(); x.flatten()
+x[None].transpose(2, 0, 1); np.moveaxis(x[None], 0, -1); x.swapaxes(0, 1); x[:, None].squeeze()
+np.expand_dims(x, (0, 2)); np.broadcast_to(y, (2, 3, 4)); np.flip(x); np.atleast_2d(y)
+np.concatenate([x, y[None], x]); np.concatenate([x, y], None); np.stack([y, 2 * y], -1)
+np.vstack([x, y]); np.hstack([x, x]); np.split(x, 2, 1)[1]; np.split(y, [1, 3])[1]; x.copy()
+np.repeat(x, 2, 0); np.tile(x, (2, 1, 2)); np.pad(x, ((1, 0), (2, 1)), constant_values=3)
+np.zeros_like(x) + y; np.ones_like(y) * x; np.full_like(x, 2) * x; x.astype(float)
+x[-1]; x[1, 2]; x[::-1, 1:]; x[..., None, ::-2]; x[5:]; x[ROWS]; x[:, COLUMNS]; x[ROWS, COLUMNS]
+x[ROWS[:, None], COLUMNS]; x[0, COLUMNS]; x[MASK]; x[[]]; x[ROWS, None, COLUMNS]; x.take([1, 7])
+x[ROWS, ..., COLUMNS]; np.take(x, ROWS, 1); np.take_along_axis(x, x.argmin(1)[:, None], 1)
+np.take_along_axis(x, ROWS[None], 0); np.roll(x, 1, 1); np.roll(x, -5); np.column_stack([y, y])
+np.einsum("ij,j->i", x, y); np.einsum("ij,kj", x, x); np.einsum("...j,j,j->j...", x, y, y)
+np.einsum("ij->", x); np.einsum("ij,ij->i", x, x); np.vdot(x, x); np.sort(x); np.sort(x, 0)
+np.nan_to_num(x); np.append(y, x); np.real(x); np.sum([x, x * y][1] * [1, 2, 3, 4])
+"""
+FIXED = "np.repeat(x, [1, 0, 2], 0); sum(x); len(x) * y; x[np.arange(len(x)), 0]"
+STEPPED = """
+x > y; x == x; (x > 0) & ~(y < 0); x // 0.3; x.argmax(); x.argmax(0, keepdims=True)
+np.argmin(x, -1); (x > 0).any(1); np.all(x > -9); (x > 0).sum(); (x > 0).mean(0); np.isnan(x)
+(x * 9).astype(np.int8).sum(1); x.astype(np.float32) * 2.5; x.astype(np.float16).mean()
+x.astype(np.float32) * np.float64(2); (x > 0).astype(np.uint8) + 1; np.sign(x); np.round(x, 1)
+np.add(x, y, dtype=np.float32); x.astype(np.uint8) < -1; x + 1j * y; np.count_nonzero(x > 0, 1)
+np.argsort(x); x.round(); np.isclose(x, y, 1); np.add.reduce(x); np.maximum.reduce(x, 1)
+"""
+
+
+def cases(text):
+    return [case.strip() for line in text.strip().splitlines() for case in line.split(";")]
+
+
+def as_function(case):
+    return eval(f"lambda x, y: {case}")
+
+
+@pytest.mark.parametrize("case", cases(SMOOTH) + cases(FIXED) + cases(STEPPED))
+def test_values(case):
+    x = abs(normal(3, 4)) if "uint8" in case else normal(3, 4)
+    named = case not in cases(FIXED) and "[MASK]" not in case
+    assert_like_numpy(as_function(case), x, normal(4), named=named)
+
+
+@pytest.mark.parametrize("case", cases(SMOOTH) + cases(FIXED))
+def test_derivatives(case):
+    assert_gradients(as_function(case), normal(3, 4), normal(4))
+
+
+@pytest.mark.parametrize("name", _GRADIENTS)
+def test_ufunc_derivatives(name):
+    ufunc = getattr(np, name, None) or getattr(scipy.special, name)
+    x = np.linspace(0.15, 0.85, 6).reshape(2, 3) + (name == "arccosh")
+    arrays = [x, np.array([0.37, 0.61, 0.23])][: ufunc.nin]
+    assert_like_numpy(ufunc, *arrays)
+    assert_gradients(ufunc, *arrays)
+
+
+@pytest.mark.parametrize("product", [np.dot, np.matmul])
+@pytest.mark.parametrize("a", [(3,), (2, 3), (4, 2, 3), (2, 1, 3, 3)])
+@pytest.mark.parametrize("b", [(3,), (3, 3), (4, 3, 2), (2, 1, 3, 2)])
+def test_products(product, a, b):
+    assert_like_numpy(product, normal(*a), normal(*b, seed=1))
+    assert_gradients(product, normal(*a), normal(*b, seed=1))
+
+
+@given(st.data())
+def test_basic_indexing(data):
+    x = normal(*data.draw(hnp.array_shapes(min_dims=0, min_side=0, max_side=4)))
+    index = data.draw(hnp.basic_indices(x.shape, allow_newaxis=True))
+    assert_like_numpy(lambda x: x[index][()], x)
+
+
+KEYS = [
+    np.s_[:, 1:3],
+    np.s_[-1],
+    np.s_[::-2, None, 0],
+    np.s_[ROWS],
+    np.s_[:, COLUMNS],
+    np.s_[ROWS, COLUMNS],
+    np.s_[MASK],
+]
+
+
+@pytest.mark.parametrize("key", KEYS, ids=range(len(KEYS)))
+@pytest.mark.parametrize("method", ["add", "set"])
+@pytest.mark.parametrize("scalar", [False, True])
+def test_indexed_updates(key, method, scalar):
+    x = normal(3, 4)
+    y, expected = normal(*(() if scalar else x[key].shape), seed=1), x.copy()
+    (np.add.at if method == "add" else np.ndarray.__setitem__)(expected, key, y)
+
+    def update(x, y):
+        return getattr(x.at[key], method)(y)
+
+    assert_same(xo.jit(update)(x, y), expected)
+    assert_same(xo.jit(lambda x, y: update(x + 0.0 * x, y))(x, y), expected)
+    assert_same(x, normal(3, 4))
+    assert_gradients(update, x, y)
+
+
+def test_ties_share_the_gradient():
+    x = np.array([0.0, 2.0, 2.0])
+    assert_same(xo.grad(np.max)(x), [0, 0.5, 0.5])
+    assert_same(xo.grad(lambda x: np.maximum(x, 2).sum())(x), [0, 0.5, 0.5])
+
+
+def test_power_at_zero():
+    assert_same(xo.grad(lambda x: (x**0 + x**2).sum())(np.zeros(2)), np.zeros(2))
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("np.linalg.inv(x)", "linalg.inv"),
+        ("x.nonzero()", "nonzero"),
+        ("np.add.outer(x, y)", "add.outer"),
+        ("np.exp(x, where=MASK)", "where="),
+        ("x.sum(initial=1)", "initial"),
+        ("x[x > 0]", "np.where"),
+        ("x.__setitem__(0, 1)", r"\.at"),
+        ("np.ones(4).__iadd__(y)", "a = a"),
+        ("1 if x.sum() else 0", "bool"),
+        ("float(x.sum())", "traced"),
+        ("np.asarray(x)", "traced"),
+        ("x.eval()", "traced"),
+    ],
+)
+def test_what_is_unsupported_is_named(case, message):
+    with pytest.raises(TypeError, match=message):
+        xo.jit(as_function(case))(normal(3, 4), normal(4))
+
+
+def test_augmented_assignment_rebinds():
+    def f(x):
+        z = x
+        z -= 1
+        return z * x
+
+    assert_same(compiled(f, [normal(3)])(normal(3)), (normal(3) - 1) * normal(3))
