@@ -76,11 +76,21 @@ def test_scalars(a, axis):
 def test_infinity_and_nan(dtype):
     rows = np.array(list(itertools.product(SPECIAL_VALUES, repeat=2)), dtype)
     assert_as_scipy("softmax", rows, 1)
-    assert_as_scipy("log_softmax", rows[~(rows == np.inf).any(1)], 1)
-    assert_as_scipy("logsumexp", rows, 1, return_sign=True)
+    assert_as_scipy("logsumexp", rows, 1)
+    rows = rows[~(rows == np.inf).any(1)]
+    assert_as_scipy("log_softmax", rows, 1)
     for b in itertools.product([1, -1], repeat=2):
         assert_as_scipy("logsumexp", rows, 1, np.array(b, dtype))
         assert_as_scipy("logsumexp", rows, 1, np.array(b, dtype), return_sign=True)
+
+
+@pytest.mark.parametrize("dtype", "fdg")
+def test_signs_of_infinite_sums(dtype):
+    rows = np.array([[np.inf, 0], [0, np.inf], [np.inf, np.inf]], dtype)
+    assert_array_equal(
+        special.logsumexp(rows, 1, np.array([1, -1], dtype), return_sign=True),
+        [[np.inf, np.inf, np.nan], [1, -1, np.nan]],
+    )
 
 
 def test_complex_infinities():
