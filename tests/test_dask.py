@@ -8,7 +8,7 @@ import xarray as xr
 from dask.callbacks import Callback
 from dask.distributed import Client, LocalCluster
 from dask.sizeof import sizeof
-from hypothesis import given
+from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
@@ -60,8 +60,8 @@ def assert_as_eager(function, arguments, rng, size=10):
         assert isinstance(declared, da.Array)
         assert declared.shape == actual.shape == wanted.shape
         assert declared.dtype == actual.dtype == wanted.dtype
-        if wanted.dtype.kind in "ibc":
-            assert_allclose(actual, wanted, rtol=1e-12)
+        if wanted.dtype.kind in "ib":
+            assert_array_equal(actual, wanted)
         else:
             assert_close(actual, reference.wide(wanted), size)
 
@@ -167,6 +167,36 @@ def test_linear_cross_entropy(rng):
     assert_loss_as_eager("linear_cross_entropy", arguments, [*names, "x", "w"], rng)
 
 
+@settings(max_examples=25)
+@given(rng=generators)
+def test_windows(rng):
+    x = rng.standard_normal((*rng.integers(1, 4, 2), *rng.integers(3, 8, 2)))
+    window = {"kernel": (3, 2), "stride": 2, "padding": 1}
+    dy, indices = xo.max_pool2d(x, **window, return_indices=True)
+    assert_as_eager(xo.max_pool2d, {"x": x, **window, "return_indices": True}, rng)
+    assert_as_eager(xo.max_pool2d_grad, {"dy": dy, "indices": indices, "shape": x.shape}, rng)
+    assert_as_eager(xo.avg_pool2d, {"x": x, **window}, rng)
+    assert_as_eager(xo.avg_pool2d_grad, {"dy": dy, "shape": x.shape, **window}, rng)
+    assert_as_eager(xo.im2col, {"x": x, **window}, rng)
+    assert_as_eager(xo.col2im, {"cols": xo.im2col(x, **window), "shape": x.shape, **window}, rng)
+
+
+@settings(max_examples=40)
+@given(rng=generators)
+def test_draws_do_not_depend_on_the_chunks(rng):
+    shape = small_shape(rng)
+    x, p = np.array(rng.standard_normal(shape)), np.array(rng.random(broadcastable(shape, rng)))
+    assert_as_eager(xo.dropout, {"x": x, "p": 0.4, "rng": 1, "return_mask": True}, rng)
+    assert_as_eager(xo.dropout_grad, {"dy": x, "mask": np.array(p < 0.5), "p": 0.4}, rng)
+    assert_as_eager(xo.bernoulli, {"p": p, "shape": shape, "rng": 1}, rng)
+
+
+def test_two_draws_on_one_array_differ():
+    x = da.ones(100, chunks=50)
+    first, second = compute((xo.dropout(x, 0.5), xo.dropout(x, 0.5)))
+    assert (first != second).any()
+
+
 def test_digits_survive_a_split_row():
     def split(values, dtype="f"):
         return da.from_array(np.array(values, dtype), 1)
@@ -220,6 +250,10 @@ def test_errors_come_while_the_graph_is_built():
         xo.softmax(x[x[:, 0] == 0])
     with pytest.raises(TypeError, match="out cannot be used"):
         xo.softmax(x, out=np.empty(x.shape))
+    with pytest.raises(TypeError, match="is a Dask array"):
+        xo.custom_op(np.exp, lambda shape: shape)(x)
+    with pytest.raises(TypeError, match="is a Dask array"):
+        xo.softmax(xo.lazy(np.zeros(x.shape)), bias=x)
 
 
 def test_a_bad_label_is_named_by_its_position_in_the_whole():

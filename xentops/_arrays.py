@@ -25,7 +25,7 @@ def is_masked(value: object) -> bool:
 
 def as_array(name: str, value: Any) -> Array:
     """Convert the argument called `name`, without a copy where NumPy needs none."""
-    if type(value) not in _BUILT_IN:
+    if type(value) not in _BUILT_IN and not isinstance(value, np.generic):
         _refuse_unreadable(name, value)
         if _is_from(
             "pandas", value, "Series", "DataFrame", "Index", "Categorical", "ExtensionArray"
@@ -61,6 +61,11 @@ def _refuse_unreadable(name: str, value: Any) -> None:
     if hasattr(kind, "to_dask_array"):
         raise TypeError(
             f"{name} is a Dask {kind.__name__}; pass {name}.to_dask_array(lengths=True)"
+        )
+    if hasattr(kind, "rechunk") and _is_from("dask", value, "Array"):
+        raise TypeError(
+            f"{name} is a Dask array, which would be gathered here; compute it first, or use "
+            "map_blocks"
         )
     if hasattr(kind, "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
         raise TypeError(

@@ -10,7 +10,7 @@ import dask.array as da
 
 from .._arrays import as_array, is_masked, named_error
 from .._op import Op
-from . import loss, softmax
+from . import loss, softmax, windows
 
 # By op name: called with the op, its inputs, what its shape rule gave, and its params.
 ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -21,6 +21,15 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "log_softmax_grad": softmax.softmax_grad,
     "cross_entropy": loss.cross_entropy,
     "linear_cross_entropy": loss.cross_entropy,
+    "max_pool2d": windows.by_image,
+    "max_pool2d_grad": windows.by_image,
+    "avg_pool2d": windows.by_image,
+    "avg_pool2d_grad": windows.by_image,
+    "im2col": windows.by_image,
+    "col2im": windows.by_image,
+    "dropout": windows.draw,
+    "dropout_grad": windows.dropout_grad,
+    "bernoulli": windows.draw,
 }
 
 

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from .._op import Spec
-from .._openmp import threads
+from .tasks import run_task
 
 Dims = tuple[int, ...]
 # Partial results added at once. Each may be as large as a weight matrix.
@@ -28,16 +28,6 @@ class Operand(NamedTuple):
 def broadcast_operand(array: Any, ndim: int) -> Operand:
     """Place an array on the last of `ndim` dimensions, as NumPy's broadcasting does."""
     return Operand(array, () if array is None else tuple(range(ndim - array.ndim, ndim)))
-
-
-def run_task(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """Dask already runs a task per core, so the kernels of each keep to one thread."""
-    before = threads.limit_calling_thread(1)
-    try:
-        with np.errstate(all="ignore"):
-            return function(*args, **options)
-    finally:
-        threads.limit_calling_thread(before)
 
 
 def _expanded(index: int | None, axes: Dims, dtype: Any, results: Any) -> Any:
@@ -105,14 +95,27 @@ class Grid:
             return rechunk(array, chunks)
         return da.from_array(np.asarray(array), chunks)
 
-    def map(self, name: str, function: Callable[..., Any], operands: Sequence[Operand]) -> Any:
-        """Call `function` on the operands' chunks in each cell; pass the result to `collect`."""
+    def map(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        operands: Sequence[Operand],
+        bounds: bool = False,
+    ) -> Any:
+        """Call `function` on the operands' chunks in each cell; pass the result to `collect`.
+
+        With `bounds`, the cell's "start" and "size" follow, as one record per dimension.
+        """
         arguments: list[Any] = []
         for operand in operands:
             arguments += (
                 (None, None) if operand.array is None else (self.cut(operand), operand.dims)
             )
-        spanned = {dim for operand in operands for dim in operand.dims}
+        for dim, sizes in enumerate(self.chunks if bounds else ()):
+            records = np.empty(len(sizes), [("start", np.int64), ("size", np.int64)])
+            records["start"], records["size"] = np.cumsum(sizes) - sizes, sizes
+            arguments += da.from_array(records, 1), (dim,)
+        spanned = {dim for dims in arguments[1::2] for dim in dims or ()}
         return da.blockwise(
             functools.partial(run_task, function),
             self.dims,

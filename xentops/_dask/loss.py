@@ -19,13 +19,12 @@ import numpy as np
 from .._arrays import Array
 from .._op import Op, Spec
 from ..ops._common import FLOAT32, FLOAT64, DType, compute_dtype, describe, sum_to_shape
-from ..ops.linear import LINEAR_CROSS_ENTROPY
 from ..ops.loss import CROSS_ENTROPY
 from ..ops.loss_rows import Rows, reject_labels, times_unless_zero
 from ..ops.loss_rules import LossOptions, LossPlan, loss_rule
-from .grid import Dims, Grid, Operand, broadcast_operand, rechunk, run_task
+from .grid import Dims, Grid, Operand, broadcast_operand, rechunk
+from .tasks import OPS, run_task
 
-OPS = {op.name: op for op in (CROSS_ENTROPY, LINEAR_CROSS_ENTROPY)}
 SCALAR = Spec((), FLOAT64)
 FOR_DIVISOR = ("labels", "sample_weight", "class_weight")
 

@@ -1,0 +1,56 @@
+"""Dask arrays, beside SciPy on each chunk and the same formulas in Dask's own operations."""
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.special
+
+from ..benchmarks.stack import DASK_CHUNKS, DASK_SHAPE, dask_call, dask_inputs
+from .harness import Case, main
+
+FUNCTIONS = ("softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_and_grad")
+CASES = [
+    Case(function, f"float32 {DASK_SHAPE}, {chunks}", {"chunks": chunks})
+    for function in FUNCTIONS
+    for chunks in DASK_CHUNKS
+]
+
+
+def with_dask_operations(function, logits, labels):
+    peak = logits.max(1, keepdims=True)
+    exps = da.exp(logits - peak)
+    total = exps.sum(1, keepdims=True)
+    log_sum = da.log(total) + peak
+    if not function.startswith("cross_entropy"):
+        results = {"softmax": exps / total, "log_softmax": logits - log_sum, "logsumexp": log_sum}
+        return results[function]
+    classes = da.arange(logits.shape[1], chunks=logits.chunks[1:])
+    chosen = labels.rechunk(logits.chunks[:1])[:, None] == classes
+    loss = (log_sum[:, 0] - (logits * chosen).sum(1)).mean()
+    return (loss, (exps / total - chosen) / len(labels)) if function.endswith("grad") else loss
+
+
+def with_scipy(function, logits, _labels):
+    keep = {"keepdims": True, "chunks": (logits.chunks[0], 1)} if function == "logsumexp" else {}
+    return logits.map_blocks(getattr(scipy.special, function), axis=1, dtype=np.float32, **keep)
+
+
+def library(build):
+    def make(case):
+        whole_rows = case.settings["chunks"] == "whole rows"
+        if build is with_scipy and not (whole_rows and hasattr(scipy.special, case.function)):
+            return None
+        inputs = dask_inputs(**case.settings)
+        return lambda: dask.persist(build(case.function, *inputs))
+
+    return make
+
+
+LIBRARIES = {
+    "xentops": library(dask_call),
+    "Dask": library(with_dask_operations),
+    "SciPy per chunk": library(with_scipy),
+}
+
+if __name__ == "__main__":
+    main(__spec__.name)
