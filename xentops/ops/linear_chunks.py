@@ -27,7 +27,7 @@ from .linear_rows import Chunk, chunks, is_shared, split_rows
 from .linear_rules import LinearPlan
 from .loss_rows import Rows
 
-CHUNK_BYTES = 104 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
+CHUNK_BYTES = 106 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
 SPARE_BYTES = 76 << 20  # the most of it that goes to summing a narrow gradient for w
 CACHED_BYTES = 16 << 20  # of short rows: enough for BLAS's threads, and the last cache holds it
 TALL = 512  # rows that bring BLAS to full speed
@@ -121,7 +121,7 @@ class ChunkedRun:
             if array is not None and not is_shared(array):
                 held += array.shape[-1] * array.itemsize
         if self.dbias is not None and not is_shared(self.dbias):
-            held += self.dbias.shape[-1] * (itemsize + 2 * self.dbias.itemsize)
+            held += plan.classes * (itemsize + 2 * self.dbias.itemsize)
         room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
         room -= 0 if self.dbias is None else plan.classes * itemsize  # a chunk's sum
         if len(self.trained):
