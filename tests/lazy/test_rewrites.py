@@ -1,0 +1,268 @@
+"""Every rule has a case where it fires, and a look-alike where it must not."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import xentops as xo
+from xentops.graph import rewriting
+from xentops.ops.basics import MULTIPLY
+
+from .helpers import assert_gradients, assert_like_numpy, assert_same, compiled, normal
+
+Y, R = np.array([2, 0, -1]), np.arange(3)
+MASK = np.array([[True, False, True], [True, True, False], [False, True, True]])
+SQUARE = normal(3, 3), normal(3, 3, seed=1)
+
+
+def top(x, axis=1):
+    return x.max(axis, keepdims=True)
+
+
+def total(x, axis=1):
+    return x.sum(axis, keepdims=True)
+
+
+def soft(x, axis=1):
+    return np.exp(x) / total(np.exp(x), axis)
+
+
+def lse(x, axis=1):
+    return np.log(total(np.exp(x), axis))
+
+
+def logp(x, axis=1):
+    return x - lse(x, axis)
+
+
+def both(value, other):
+    return other(value) + value.sum()
+
+
+# Per rule: cases of x and t, both (3, 3), where it fires, and where it must not.
+CASES = {
+    "share_subexpression": ("np.sin(x) + np.sin(x)", "np.sin(x) + np.sin(t); x.sum(0) + x.sum(1)"),
+    "fold_constants": ("x + np.exp(np.ones(3, like=x)[0])", "x + np.exp(t)"),
+    "fold_arange": ("x[R]", "x[Y]"),
+    "drop_neutral_operand": (
+        "x * 1; 0 + x; x - 0; x / 1; x ** 1; np.ones_like(x) * x",
+        "x * 0; 0 - x; 1 / x; (x > 0) * 1; x[0] * np.ones((1, 1)); x.astype('f') * np.ones(1)",
+    ),
+    "drop_same_cast": ("x * (0.5 * np.size(x, 0))", "x.astype('f')"),
+    "power_to_square": ("x ** 2", "2 ** x; (x > 0) ** 2.0"),
+    "cancel_signs": ("-(-x); x + -t; x - -t; -1 * x", "-x - t; x + -(t > 0).astype('B')"),
+    "reciprocal_to_division": ("np.exp(x) * (1 / total(np.exp(x)))", "np.exp(x) * (2 / t)"),
+    "merge_views": ("x.T.T; x.ravel().reshape(3, 3); x[None].T.swapaxes(0, 1)", "x.T.ravel()"),
+    "postpone_broadcast": ("np.exp(np.broadcast_to(x[0], (3, 3)))", "np.broadcast_to(x[0], (3, 3)) @ t"),
+    "normalize_axis": ("xo.logsumexp(x, -1, keepdims=True)", "xo.softmax(x, 1)"),
+    "fuse_softmax": (
+        "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0); np.exp(x) / np.exp(x).sum(1)[:, None]"
+        "; (np.exp(x).T / np.exp(x).sum(1)).T; np.exp(x) * total(np.exp(x)) ** -1",
+        "np.exp(x) / np.exp(x).sum(1); np.exp(x) / total(np.exp(t)); np.exp(x) / total(np.exp(x)).T"
+        "; np.exp(x).T / np.exp(x).sum(0); soft(x + 0j)",
+    ),
+    "fuse_logsumexp": (
+        "lse(x); np.log(np.exp(x).sum()); np.log(np.exp(x).mean(0)); np.log((t * t * np.exp(x)).sum(1))",
+        "np.log(np.exp(x).max(1)); np.log(1 + np.exp(x).sum(1)); np.log((np.exp(x) + 1).sum())",
+    ),
+    "fuse_log_softmax": (
+        "logp(x); lse(x, 0) - x; x - xo.logsumexp(x)",
+        "x - xo.logsumexp(x, 1); x - lse(t); x - xo.logsumexp(x, scale=2.0); x - xo.logsumexp(x, b=t * t)",
+    ),
+    "swap_softmax_and_log": (
+        "np.log(soft(x)); np.exp(logp(x)); np.log(soft(x).T[0]); np.log(xo.softmax(x, bias=t))",
+        "np.log(soft(x) + 1); np.exp(soft(x))",
+    ),
+    "drop_max_shift": (
+        "soft(x - top(x)); logp(x - x.max()); xo.cross_entropy(x - top(x), [1, 1, 0])",
+        "soft(x - x.max(1)); soft(x - top(x, 0)); xo.cross_entropy(x - top(x), R, z_loss=1.0)"
+        "; xo.cross_entropy(x - top(x), R, softcap=1.0)",
+    ),
+    "drop_logsumexp_shift": (
+        "lse(x - top(x)) + top(x); x.max(1) + np.log(np.exp(x - top(x)).sum(1))"
+        "; lse(x - x.max()) + x.max(); np.log(np.exp(x - x.max()).mean()) + x.max()",
+        "lse(x - top(x)) + x.max(1); lse(x - top(x)) + top(t); lse(x - top(x, 0)) + top(x, 0).T",
+    ),
+    "argmax_of_softmax": (
+        "soft(x).argmax(1); logp(x, 0).argmax(0); xo.softmax(x, scale=-2.0, bias=t, where=MASK).argmax(1)",
+        "soft(x).argmax(0); soft(x).argmax(); soft(x).argmin(1)",
+    ),
+    "absorb_scale": ("soft(x / 2); lse(-3 * x); logp(-x)", "soft(2 / x); soft(x * t); soft(x * 0)"),
+    "absorb_bias": (
+        "soft(x + t); lse(t[0] + 2 * x); soft((x - t[0]) / 2)",
+        "soft(x[0] + t[:, :1]); both(x + t, soft); xo.softmax(x + t, bias=t)",
+    ),
+    "absorb_mask": (
+        "soft(np.where(MASK, x / 2 + t, -np.inf)); lse(np.where(~MASK, -np.inf, x))",
+        "soft(np.where(MASK, x, -9)); soft(np.where(MASK, x[0], -np.inf))"
+        "; xo.cross_entropy(np.where(MASK, x, -np.inf), R, softcap=2.0)",
+    ),
+    "fuse_picked_loss": (
+        "logp(x)[R, Y]; logp(x, 0)[Y, R]; np.take_along_axis(logp(x), Y[:, None], 1); logp(x)[R, R]"
+        "; np.log(xo.softmax(x, bias=t))[R, Y]; logp(x[0], 0)[-1]; logp(x)[range(3), [1]]"
+        "; logp(x[None], 2)[[[0]], R, Y]",
+        "logp(x)[Y, R]; logp(x)[R[:2], Y[:2]]; logp(x)[R[::-1], Y]; logp(x)[R[:, None], Y]"
+        "; logp(x)[:, Y]; logp(x, None)[R, Y]; np.take_along_axis(logp(x), Y[None], 0)",
+    ),
+    "flatten_rows_first": ("logp(x[None], 2).reshape(-1, 3)[R, Y]", "logp(x[None], 1).reshape(-1, 3)"),
+    "pick_before_logsumexp": (
+        "lse(x)[:, 0] - x[R, Y]; np.take_along_axis(x, Y[:, None], 1) - lse(x)",
+        "lse(x) - x[R, Y]; lse(x, 0)[0] - x[R, Y]; lse(x)[:, 0] - t[R, Y]",
+    ),
+    "pick_before_division": ("np.exp(x)[R, Y] / np.exp(x).sum(1)", "np.exp(x)[R, Y] / np.exp(x).sum(0)"),
+    "fuse_dense_loss": (
+        "-(t * logp(x)).sum(1); (np.log(soft(x)) * -t).sum(); (t[0] * logp(x)).mean()"
+        "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(x) * logp(x)).sum()",
+        "(t * logp(x)).sum(0); (t * soft(x)).sum(1); (t * logp(x[:1])).sum(1); (1j * logp(x)).sum()",
+    ),
+    "absorb_sum": (
+        "logp(x)[R, Y].sum(); (-logp(x)[R, Y]).sum(keepdims=True)",
+        "both(logp(x)[R, Y], np.sin); (t[0] * logp(x)[R, Y]).sum(); logp(x)[R, Y].sum(())",
+    ),
+    "absorb_mean": (
+        "-logp(x)[R, Y].mean(); (t * logp(x)).sum() / 3; -1 / 3 * logp(x)[R, Y].sum()",
+        "(t * logp(x)).mean(); xo.cross_entropy(x, R, reduction='sum', sample_weight=t[0]) / 3"
+        "; xo.cross_entropy(x, R, reduction='sum', ignore_index=0) / 3",
+    ),
+    "drop_upstream_broadcast": (
+        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=np.broadcast_to(t[0, 0], 3))[1]",
+        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=t[0])[1]",
+    ),
+    "merge_losses": (
+        "xo.cross_entropy(x, R) + xo.cross_entropy_and_grad(x, R, upstream=t[0, 0])[1]",
+        "xo.cross_entropy(t, R) + xo.cross_entropy_and_grad(x, R)[1]",
+    ),
+    "index_before_product": (
+        "(x @ t)[1]; (x @ t)[::-1, None, -1]; (x @ t)[:, [2, -1]]; (x @ t[0])[1:]",
+        "both(x @ t, lambda p: p[0]); (x @ t)[Y, R]; (x * t)[0]",
+    ),
+    "scatter_into_sum": (None, None),
+}
+EXAMPLES = [
+    (rule, case.strip(), fires)
+    for rule, pair in CASES.items()
+    for text, fires in zip(pair, (True, False), strict=True)
+    for case in (text.split(";") if text and rule != "drop_same_cast" else ())
+]
+
+
+def test_every_rule_has_cases():
+    rules = [rule for table in rewriting.RULES.values() for rules in table.values() for rule in rules]
+    names = {rule.__name__ for rule in rules if "linear" not in rule.__module__}
+    assert names - set(CASES) == {"drop_variable"}
+
+
+@pytest.mark.parametrize(("rule", "case", "fires"), EXAMPLES)
+def test_rule(rule, case, fires):
+    f = eval(f"lambda x, t: {case}")
+    assert (rule in xo.explain(f, *SQUARE).rewrites) == fires
+    assert_like_numpy(f, *SQUARE, named=False)
+    if f(*SQUARE).dtype == np.float64 and "'f'" not in case and "argmax" not in case:
+        assert_gradients(f, *SQUARE)
+
+
+def test_casts_to_the_same_dtype_go():
+    assert "drop_same_cast" in xo.explain(lambda x, c: x * c, normal(3), 2.0).rewrites
+    assert "drop_same_cast" not in xo.explain(lambda x, c: x * c, normal(3), 2).rewrites
+
+
+def test_gradients_of_parts_share_one_buffer():
+    x = normal(1000, 100)
+    gradient = xo.grad(lambda x: sum((x[i] ** 2).sum() for i in range(20)))
+    report = xo.explain(gradient, x)
+    assert "scatter_into_sum" in report.rewrites
+    assert report.peak_bytes < 1.1 * x.nbytes
+    assert_same(gradient(x), 2 * x * (np.arange(1000) < 20)[:, None])
+    assert "scatter_into_sum" not in xo.explain(lambda x: x + x.at[0].add(1), x).rewrites
+
+
+@pytest.mark.parametrize("product", [np.dot, np.matmul])
+@pytest.mark.parametrize("a", [(3,), (3, 3), (3, 3, 3), (1, 3, 3), (3, 1, 3, 3)])
+@pytest.mark.parametrize("b", [(3, 3), (3, 3, 3), (1, 3, 3)])
+def test_indexing_products_of_any_rank(product, a, b):
+    arrays = normal(*a), normal(*b, seed=1)
+    keys = np.s_[1:], np.s_[..., ::-2], np.s_[-1, None, ...], np.s_[None, ..., [2, 0]], np.s_[:0]
+    for key in keys:
+
+        def f(a, b, key=key):
+            return product(a, b)[key][()]
+
+        assert_like_numpy(f, *arrays)
+    assert "index_before_product" in xo.explain(lambda a, b: product(a, b)[..., 1], *arrays).rewrites
+
+
+LOSSES = {
+    "probabilities": lambda z: -np.log(soft(z)[R, Y]).mean(),
+    "shifted": lambda z: -np.mean(np.log(soft(z - top(z))[R, Y])),
+    "logsumexp": lambda z: np.mean(lse(z - top(z))[:, 0] - (z - top(z))[R, Y]),
+    "dense": lambda z: -np.sum(np.eye(3)[Y] * np.log(soft(z))) / 3,
+    "weighted": lambda z: np.average(-logp(z)[R, Y], weights=[2, 2, 2]),
+    "squared": lambda z: np.sqrt(logp(z)[R, Y].mean() ** 2),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_loss_and_its_gradient_are_one_stable_call(name, dtype):
+    z = (1000 * normal(3, 3)).astype(dtype)
+    f = xo.jit(xo.value_and_grad(LOSSES[name]))
+    after = str(xo.explain(f, z)).split("After:")[1].split("Rewrites:")[0]
+    assert after.count("cross_entropy(") == 1
+    assert "exp(" not in after
+    for actual, expected in zip(f(z), xo.cross_entropy_and_grad(z, Y % 3), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-6)
+
+
+def test_logsumexp_of_nothing():
+    assert xo.jit(lambda x: np.log(np.sum(np.exp(x))))(np.full(2, -np.inf)) == -np.inf
+
+
+def test_argmax_along_another_axis():
+    x = xo.lazy(np.array([[0.0, 1.0], [5.0, 10.0]]))
+    assert np.argmax(xo.softmax(x, axis=1), axis=0).eval().tolist() == [0, 1]
+
+
+def test_nan_survives_the_identities():
+    x = np.array([np.nan, np.inf, 1.0])
+    with np.errstate(invalid="ignore"):
+        assert_like_numpy(lambda x: x * 0 + (x - x) + x / x, x)
+
+
+@pytest.mark.parametrize("rewrite", [True, False])
+@pytest.mark.parametrize("label", [3, -4])
+def test_a_bad_label_raises_at_the_users_line(rewrite, label):
+    x, y = xo.placeholder("x", (3, 3)), xo.placeholder("y", (3,), int)
+    picked = logp(x)[R, y]
+    with pytest.raises(IndexError, match=r"picked = logp\(x\)"):
+        xo.function([x, y], picked.mean(), rewrite=rewrite)(normal(3, 3), [0, 1, label])
+
+
+@pytest.mark.parametrize("rewrite", [True, False])
+def test_a_removed_broadcast_is_still_checked(rewrite):
+    x, u = xo.placeholder("x", ("n", 2)), xo.placeholder("u", ("k",))
+    labels, upstream = np.zeros_like(x[:, 0], int), np.broadcast_to(u, x.shape[:1])
+    gradient = xo.cross_entropy_and_grad(x, labels, reduction="none", upstream=upstream)[1]
+    report = xo.explain(gradient)
+    assert "drop_upstream_broadcast" in report.rewrites
+    assert report.checks[0].startswith("k broadcasts to n")
+    f = xo.function([x, u], gradient, rewrite=rewrite)
+    for length in (1, 5):
+        assert_same(f(np.zeros((5, 2)), np.full(length, 2)), np.tile([-1.0, 1.0], (5, 1)))
+    with pytest.raises(xo.ShapeError, match="k = 3"):
+        f(np.zeros((5, 2)), np.ones(3))
+
+
+def test_the_driver_turns_down_another_shape_or_dtype(monkeypatch):
+    rules = [lambda node: node.inputs[0][0], lambda node: node.inputs[0].astype(np.float32)]
+    monkeypatch.setitem(rewriting.RULES["simplify"], MULTIPLY, rules)
+    assert_like_numpy(lambda x: x * 3, normal(3, 3))
+
+
+def test_a_long_chain_needs_no_recursion():
+    x = y = xo.placeholder("x", ())
+    for _ in range(max(10_000, 2 * sys.getrecursionlimit())):
+        y = y + x
+    assert xo.function([x], [y, xo.gradients(y, x)])(1.0) == (10_001, 10_001)
+    assert "add" in repr(y)
+    assert str(xo.explain(y)).count("add(") == 20_000
