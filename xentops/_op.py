@@ -133,15 +133,27 @@ class Origin(NamedTuple):
             error.add_note(where)
 
 
-# While a rewrite or a pullback runs, the origin that its nodes inherit.
-inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
+_inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
 _serials = itertools.count()
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
+class inheriting:
+    """Within this context, new nodes take `origin` instead of the calling line."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _inherited_origin.set(self._origin)
+
+    def __exit__(self, *error: object) -> None:
+        _inherited_origin.reset(self._token)
+
+
 def current_origin() -> Origin:
     """Find the innermost line outside xentops and NumPy."""
-    if origin := inherited_origin.get():
+    if origin := _inherited_origin.get():
         return origin
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
@@ -61,12 +61,6 @@ class Check(NamedTuple):
         if Comparison.EQUAL in answers:
             return True
         return None if Comparison.UNKNOWN in answers else False
-
-    def enforce(self, bound: Mapping[str, int]) -> None:
-        """Raise `ShapeError` unless the claim holds for these values of the names."""
-        if substitute(self, bound).verdict() is False:
-            values = ", ".join(f"{name} = {size}" for name, size in bound.items())
-            raise ShapeError(f"the shapes fit only if {self}, but {values}")
 
 
 # While a node is being built, the list that receives its checks.

@@ -226,7 +226,7 @@ def test_explain():
 
 
 def test_names_stay_text():
-    name = 'a"];\n\\N<b>&amp; {x} \'); 1/0 #'
+    name = "a\"];\n\\N<b>&amp; {x} '); 1/0 #"
     x = xo.placeholder(name, (name,))
     assert xo.function([x], {name: x.sum()})(**{name: [1, 2]}) == {name: 3}
     if not shutil.which("dot"):

@@ -34,7 +34,7 @@ def test_weighted_logsumexp(keepdims, shapes):
         return xo.logsumexp(x, -1, b=b, keepdims=keepdims, return_sign=True, scale=0.5)[0]
 
     assert_gradients(f, normal(*shapes[0]), normal(*shapes[1], seed=1) - 1)
-    assert_gradients(lambda x, b: xo.logsumexp(x, b=b * b), *map(lambda s: normal(*s), shapes))
+    assert_gradients(lambda x, b: xo.logsumexp(x, b=b * b), *[normal(*s) for s in shapes])
 
 
 def test_a_zero_weight_has_a_gradient():

@@ -16,7 +16,7 @@ def chain(x):
 
 def right_leaning_sum(x):
     total = x * 2
-    for i in range(20):
+    for i in range(1, 20):
         total = np.sin(x + i) + total
     return total
 
@@ -68,7 +68,17 @@ def test_results_are_arrays_of_their_own():
 
     def f(x):
         y = x + 1
-        return x, x[::-1], x * 1, y, y, y[None], constant, np.zeros_like(x), np.broadcast_to(y, (2, 3))
+        return (
+            x,
+            x[::-1],
+            x * 1,
+            y,
+            y,
+            y[None],
+            constant,
+            np.zeros_like(x),
+            np.broadcast_to(y, (2, 3)),
+        )
 
     run, x = xo.jit(f), normal(3)
     for result in run(x):

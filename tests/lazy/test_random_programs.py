@@ -30,7 +30,9 @@ np.log(pick(np.exp(a), y) / np.exp(a).sum(i, keepdims=k)); (b * (a - lse(a, i, T
 np.take_along_axis(a - lse(a, i, True), along(a, y, j), j); (a - lse(a, 0, True))[y, rows(a.T)]
 soft(np.where(first(a, i), a * c, -np.inf), i, True); (np.exp(a).T / np.exp(a).sum(i)).T
 """
-DISCRETE = "a > b; a.argmax(i); soft(a, i, True).argmax(j); a.astype(np.float32); (a > 0) * 2"
+DISCRETE = (
+    "a > b + 0.01; a.argmax(i); soft(a, i, True).argmax(j); a.astype(np.float32); (a > 0) * 2"
+)
 
 
 def soft(a, axis, keepdims):
@@ -94,7 +96,7 @@ def draw_program(seed, templates):
         except (ValueError, IndexError, TypeError) as raised:
             if choose(range(25)):
                 continue
-            error = next(e for e in (IndexError, ValueError, TypeError) if isinstance(raised, e))
+            error = next(e for e in (ValueError, IndexError, TypeError) if isinstance(raised, e))
         steps.append(step)
     kept = [-1, *{choose(range(len(values))) for _ in range(choose([0, 1, 3]))}]
 

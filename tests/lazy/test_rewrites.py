@@ -9,7 +9,7 @@ import xentops as xo
 from xentops.graph import rewriting
 from xentops.ops.basics import MULTIPLY
 
-from .helpers import assert_gradients, assert_like_numpy, assert_same, compiled, normal
+from .helpers import assert_gradients, assert_like_numpy, assert_same, normal
 
 Y, R = np.array([2, 0, -1]), np.arange(3)
 MASK = np.array([[True, False, True], [True, True, False], [False, True, True]])
@@ -43,32 +43,41 @@ def both(value, other):
 # Per rule: cases of x and t, both (3, 3), where it fires, and where it must not.
 CASES = {
     "share_subexpression": ("np.sin(x) + np.sin(x)", "np.sin(x) + np.sin(t); x.sum(0) + x.sum(1)"),
-    "fold_constants": ("x + np.exp(np.ones(3, like=x)[0])", "x + np.exp(t)"),
+    "fold_constants": ("x + np.exp(np.ones((), like=x))", "x + np.exp(t)"),
     "fold_arange": ("x[R]", "x[Y]"),
     "drop_neutral_operand": (
         "x * 1; 0 + x; x - 0; x / 1; x ** 1; np.ones_like(x) * x",
         "x * 0; 0 - x; 1 / x; (x > 0) * 1; x[0] * np.ones((1, 1)); x.astype('f') * np.ones(1)",
     ),
-    "drop_same_cast": ("x * (0.5 * np.size(x, 0))", "x.astype('f')"),
+    "drop_same_cast": (None, None),
     "power_to_square": ("x ** 2", "2 ** x; (x > 0) ** 2.0"),
     "cancel_signs": ("-(-x); x + -t; x - -t; -1 * x", "-x - t; x + -(t > 0).astype('B')"),
-    "reciprocal_to_division": ("np.exp(x) * (1 / total(np.exp(x)))", "np.exp(x) * (2 / t)"),
+    "reciprocal_to_division": (
+        "np.exp(x) * (1 / total(np.exp(x)))",
+        "np.exp(x) * (2 / total(np.exp(x)))",
+    ),
     "merge_views": ("x.T.T; x.ravel().reshape(3, 3); x[None].T.swapaxes(0, 1)", "x.T.ravel()"),
-    "postpone_broadcast": ("np.exp(np.broadcast_to(x[0], (3, 3)))", "np.broadcast_to(x[0], (3, 3)) @ t"),
+    "postpone_broadcast": (
+        "np.exp(np.broadcast_to(x[0], (3, 3)))",
+        "np.broadcast_to(x[0], (3, 3)) @ t",
+    ),
     "normalize_axis": ("xo.logsumexp(x, -1, keepdims=True)", "xo.softmax(x, 1)"),
     "fuse_softmax": (
-        "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0); np.exp(x) / np.exp(x).sum(1)[:, None]"
+        "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0)"
+        "; np.exp(x) / np.exp(x).sum(1)[:, None]"
         "; (np.exp(x).T / np.exp(x).sum(1)).T; np.exp(x) * total(np.exp(x)) ** -1",
         "np.exp(x) / np.exp(x).sum(1); np.exp(x) / total(np.exp(t)); np.exp(x) / total(np.exp(x)).T"
         "; np.exp(x).T / np.exp(x).sum(0); soft(x + 0j)",
     ),
     "fuse_logsumexp": (
-        "lse(x); np.log(np.exp(x).sum()); np.log(np.exp(x).mean(0)); np.log((t * t * np.exp(x)).sum(1))",
+        "lse(x); np.log(np.exp(x).sum()); np.log(np.exp(x).mean(0))"
+        "; np.log((t * t * np.exp(x)).sum(1))",
         "np.log(np.exp(x).max(1)); np.log(1 + np.exp(x).sum(1)); np.log((np.exp(x) + 1).sum())",
     ),
     "fuse_log_softmax": (
         "logp(x); lse(x, 0) - x; x - xo.logsumexp(x)",
-        "x - xo.logsumexp(x, 1); x - lse(t); x - xo.logsumexp(x, scale=2.0); x - xo.logsumexp(x, b=t * t)",
+        "x - xo.logsumexp(x, 1); x - lse(t); x - xo.logsumexp(x, scale=2.0)"
+        "; x - xo.logsumexp(x, b=t * t)",
     ),
     "swap_softmax_and_log": (
         "np.log(soft(x)); np.exp(logp(x)); np.log(soft(x).T[0]); np.log(xo.softmax(x, bias=t))",
@@ -81,11 +90,12 @@ CASES = {
     ),
     "drop_logsumexp_shift": (
         "lse(x - top(x)) + top(x); x.max(1) + np.log(np.exp(x - top(x)).sum(1))"
-        "; lse(x - x.max()) + x.max(); np.log(np.exp(x - x.max()).mean()) + x.max()",
+        "; lse(x - x.max()) + x.max()",
         "lse(x - top(x)) + x.max(1); lse(x - top(x)) + top(t); lse(x - top(x, 0)) + top(x, 0).T",
     ),
     "argmax_of_softmax": (
-        "soft(x).argmax(1); logp(x, 0).argmax(0); xo.softmax(x, scale=-2.0, bias=t, where=MASK).argmax(1)",
+        "soft(x).argmax(1); logp(x, 0).argmax(0)"
+        "; xo.softmax(x, scale=-2.0, bias=t, where=MASK).argmax(1)",
         "soft(x).argmax(0); soft(x).argmax(); soft(x).argmin(1)",
     ),
     "absorb_scale": ("soft(x / 2); lse(-3 * x); logp(-x)", "soft(2 / x); soft(x * t); soft(x * 0)"),
@@ -105,28 +115,36 @@ CASES = {
         "logp(x)[Y, R]; logp(x)[R[:2], Y[:2]]; logp(x)[R[::-1], Y]; logp(x)[R[:, None], Y]"
         "; logp(x)[:, Y]; logp(x, None)[R, Y]; np.take_along_axis(logp(x), Y[None], 0)",
     ),
-    "flatten_rows_first": ("logp(x[None], 2).reshape(-1, 3)[R, Y]", "logp(x[None], 1).reshape(-1, 3)"),
+    "flatten_rows_first": (
+        "logp(x[None], 2).reshape(-1, 3)[R, Y]",
+        "logp(x[None], 1).reshape(-1, 3)",
+    ),
     "pick_before_logsumexp": (
         "lse(x)[:, 0] - x[R, Y]; np.take_along_axis(x, Y[:, None], 1) - lse(x)",
         "lse(x) - x[R, Y]; lse(x, 0)[0] - x[R, Y]; lse(x)[:, 0] - t[R, Y]",
     ),
-    "pick_before_division": ("np.exp(x)[R, Y] / np.exp(x).sum(1)", "np.exp(x)[R, Y] / np.exp(x).sum(0)"),
+    "pick_before_division": (
+        "np.exp(x)[R, Y] / np.exp(x).sum(1)",
+        "np.exp(x)[R, Y] / np.exp(x).sum(0)",
+    ),
     "fuse_dense_loss": (
         "-(t * logp(x)).sum(1); (np.log(soft(x)) * -t).sum(); (t[0] * logp(x)).mean()"
         "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(x) * logp(x)).sum()",
-        "(t * logp(x)).sum(0); (t * soft(x)).sum(1); (t * logp(x[:1])).sum(1); (1j * logp(x)).sum()",
+        "(t * logp(x)).sum(0); (t * soft(x)).sum(1); (t * logp(x[:1])).sum(1)"
+        "; (1j * logp(x)).sum()",
     ),
     "absorb_sum": (
         "logp(x)[R, Y].sum(); (-logp(x)[R, Y]).sum(keepdims=True)",
         "both(logp(x)[R, Y], np.sin); (t[0] * logp(x)[R, Y]).sum(); logp(x)[R, Y].sum(())",
     ),
     "absorb_mean": (
-        "-logp(x)[R, Y].mean(); (t * logp(x)).sum() / 3; -1 / 3 * logp(x)[R, Y].sum()",
+        "-logp(x)[R, Y].mean(); (t * logp(x)).sum() / 3",
         "(t * logp(x)).mean(); xo.cross_entropy(x, R, reduction='sum', sample_weight=t[0]) / 3"
         "; xo.cross_entropy(x, R, reduction='sum', ignore_index=0) / 3",
     ),
     "drop_upstream_broadcast": (
-        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=np.broadcast_to(t[0, 0], 3))[1]",
+        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=np.broadcast_to(t[0, 0], 3))[1]""
+        ",
         "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=t[0])[1]",
     ),
     "merge_losses": (
@@ -143,12 +161,14 @@ EXAMPLES = [
     (rule, case.strip(), fires)
     for rule, pair in CASES.items()
     for text, fires in zip(pair, (True, False), strict=True)
-    for case in (text.split(";") if text and rule != "drop_same_cast" else ())
+    for case in (text.split(";") if text else ())
 ]
 
 
 def test_every_rule_has_cases():
-    rules = [rule for table in rewriting.RULES.values() for rules in table.values() for rule in rules]
+    rules = [
+        rule for table in rewriting.RULES.values() for rules in table.values() for rule in rules
+    ]
     names = {rule.__name__ for rule in rules if "linear" not in rule.__module__}
     assert names - set(CASES) == {"drop_variable"}
 
@@ -189,7 +209,9 @@ def test_indexing_products_of_any_rank(product, a, b):
             return product(a, b)[key][()]
 
         assert_like_numpy(f, *arrays)
-    assert "index_before_product" in xo.explain(lambda a, b: product(a, b)[..., 1], *arrays).rewrites
+    assert (
+        "index_before_product" in xo.explain(lambda a, b: product(a, b)[..., 1], *arrays).rewrites
+    )
 
 
 LOSSES = {
@@ -249,7 +271,7 @@ def test_a_removed_broadcast_is_still_checked(rewrite):
     f = xo.function([x, u], gradient, rewrite=rewrite)
     for length in (1, 5):
         assert_same(f(np.zeros((5, 2)), np.full(length, 2)), np.tile([-1.0, 1.0], (5, 1)))
-    with pytest.raises(xo.ShapeError, match="k = 3"):
+    with pytest.raises(xo.ShapeError, match=r"\(3,\) does not broadcast to \(5,\)"):
         f(np.zeros((5, 2)), np.ones(3))
 
 

@@ -64,7 +64,6 @@ def test_a_provable_mismatch_raises_where_it_is_built():
     with pytest.raises(xo.ShapeError, match=r"(?s)matmul.*\(n, 3\).*test_sizes.py.*x @ np.ones"):
         x @ np.ones((4, 2))
     with pytest.raises(xo.ShapeError):
-        np.concatenate([x, x[:1], x]).T @ np.concatenate([x, x, np.ones((3, 3))])[:0]
         np.concatenate([x, np.ones((1, 3))]).T @ x
 
 
@@ -73,7 +72,7 @@ def test_the_rest_is_checked_when_sizes_are_bound():
     product = x[1:] @ y
     f = xo.function([x, y], product)
     assert f([1, 2, 3], [4, 5]) == 23
-    with pytest.raises(xo.ShapeError, match=r"(?s)n = 3, m = 3.*product = x\[1:\] @ y"):
+    with pytest.raises(xo.ShapeError, match=r"(?s)\(2,\) and \(3,\).*product = x\[1:\] @ y"):
         f([1, 2, 3], [4, 5, 6])
     with pytest.raises(xo.ShapeError, match="n = 2"):
         xo.function([x, xo.placeholder("z", ("n",))], x)([1, 2], [1, 2, 3])

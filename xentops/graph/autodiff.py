@@ -15,7 +15,7 @@ from .._op import (
     Expr,
     as_expr,
     defer_gradients,
-    inherited_origin,
+    inheriting,
     is_floating,
     results,
 )
@@ -105,15 +105,12 @@ def _backward(mark: Expr) -> tuple[Expr, ...]:
             parts = upstreams.setdefault(source, [None] * len(source.spec))
             parts[position] = _add(parts[position], upstreams[node])
             continue
-        token = inherited_origin.set(node.origin)
-        try:
+        with inheriting(node.origin):
             pulled = _pull_back(node, upstreams[node], wanted)
             for x, needed, g in zip(node.inputs, wanted, pulled, strict=True):
                 if needed and g is not None:
                     g = astype(unbroadcast(as_expr(g), x.shape), x.dtype)
                     upstreams[x] = _add(upstreams.get(x), g)
-        finally:
-            inherited_origin.reset(token)
     return tuple(upstreams[x] if x in upstreams else zeros(x.shape, x.dtype) for x in wrt)
 
 

@@ -13,7 +13,7 @@ from .._op import (
     Expr,
     Spec,
     defer,
-    inherited_origin,
+    inheriting,
     variable,
 )
 from ..shape import ShapeError, is_symbolic, substitute
@@ -86,25 +86,25 @@ def bind(
 
 
 def _with_sizes(node: Expr, inputs: tuple[Any, ...], sizes: Mapping[str, int]) -> Expr:
-    try:
-        for check in node.checks:
-            check.enforce(sizes)
-        params = {key: substitute(value, sizes) for key, value in node.params.items()}
-        spec = substitute(node.spec, sizes)
-    except (KeyError, ShapeError) as cause:
-        problem = f"no input gives the size {cause}" if type(cause) is KeyError else cause
+    def refuse(problem: object) -> ShapeError:
         error = ShapeError(f"{node.op.name}: {problem}")
         node.origin.blame(error)
-        raise error from None
-    if node.op.infer is NotImplemented:
-        return Expr(node.op, inputs, params, spec, node.origin)
-    # With numbers, a shape rule may refuse what it had to let pass.
-    token = inherited_origin.set(node.origin)
+        return error
+
     try:
+        params = {key: substitute(value, sizes) for key, value in node.params.items()}
+    except KeyError as name:
+        raise refuse(f"no input gives the size {name}") from None
+    if node.op.infer is NotImplemented:
+        return Expr(node.op, inputs, params, substitute(node.spec, sizes), node.origin)
+    # The shape rule runs again, so a mismatch reads as it would have without names.
+    with inheriting(node.origin):
         copy = defer(node.op, inputs, params)
-    finally:
-        inherited_origin.reset(token)
-    return copy if type(spec) is Spec else copy[0].inputs[0]
+    for check in node.checks:
+        if substitute(check, sizes).verdict() is False:
+            values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+            raise refuse(f"the shapes fit only if {check}, but {values}")
+    return copy if type(node.spec) is Spec else copy[0].inputs[0]
 
 
 def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[Expr]:

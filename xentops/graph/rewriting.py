@@ -21,7 +21,7 @@ from .._op import (
     Expr,
     Op,
     Origin,
-    inherited_origin,
+    inheriting,
     structural_op,
 )
 from .walk import array_key, topological
@@ -127,7 +127,7 @@ def transform(
             else:
                 if old.op not in rules:
                     rules[old.op] = rules_for(old.op)
-                new = _first_replacement(old, rules[old.op], log)
+                new = _first_replacement(old, rules[old.op], log) if rules[old.op] else None
             if new is None:
                 done[old] = old
             else:
@@ -149,8 +149,7 @@ def _identity(node: Expr) -> Hashable:
 
 
 def _first_replacement(node: Expr, rules: Sequence[Rule], log: list[Fired]) -> Expr | None:
-    token = inherited_origin.set(node.origin)
-    try:
+    with inheriting(node.origin):
         for rule in rules:
             new = rule(node)
             if type(new) is tuple:
@@ -160,8 +159,6 @@ def _first_replacement(node: Expr, rules: Sequence[Rule], log: list[Fired]) -> E
                     log.append(Fired(rule.__name__, node.origin))
                 return new
         return None
-    finally:
-        inherited_origin.reset(token)
 
 
 def _pack(results: tuple[Expr, ...], node: Expr) -> Expr:

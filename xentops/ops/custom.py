@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays import Array, as_array
 from .._op import Expr, Op, Spec, as_expr, defer, is_floating, is_weak
-from ..shape import ShapeError, Symbolic, as_shape
+from ..shape import ShapeError, Symbolic, as_shape, broadcasts_to
 
 
 def custom_op(
@@ -64,7 +64,13 @@ def custom_op(
             raise ValueError(
                 f"{name}: the pullback gave {len(found)} gradients for {len(inputs)} inputs"
             )
-        return list(found)
+        found = [g if g is None else as_expr(g) for g in found]
+        for x, g in zip(inputs, found, strict=True):
+            if g is not None and not broadcasts_to(x.shape, g.shape):
+                raise ShapeError(
+                    f"{name}: the pullback gave shape {g.shape} for an input of shape {x.shape}"
+                )
+        return found
 
     op = Op(
         name,

@@ -193,15 +193,18 @@ def _pullback(
         a if keepdims else np.expand_dims(a, axes) for a in (output, upstream * sign)
     )
     empty = output == -np.inf
+    present = ~empty if where is None else where & ~empty
     if b is None:
-        present = ~empty if where is None else where & ~empty
         dz = SOFTMAX(x, bias, present, axis=axis, scale=scale) * upstream
         return *logits_pullback(dz, scale), None
-    z = x * scale if bias is None else x * scale + bias
-    present = ~empty if where is None else where & ~empty
-    for_b = np.exp(np.where(present, z - output, -np.inf)) * upstream if wanted[3] else None
-    dz = b * np.exp(np.where(present & (b != 0), z - output, -np.inf)) * upstream
-    return *logits_pullback(dz, scale), for_b
+    z = x.astype(output.dtype) * scale
+    z = np.broadcast_arrays(z, b)[0]
+    z = z if bias is None else z + bias
+    shifted = np.where(present, z - np.where(empty, 0, output), -np.inf)
+    # A zero weight also removes an entry that is NaN, or whose exponential overflows.
+    harmless = shifted < (700 if output.dtype.itemsize >= 8 else 10)
+    dz = b * np.exp(np.where((b != 0) | harmless, shifted, -np.inf)) * upstream
+    return *logits_pullback(dz, scale), np.exp(shifted) * upstream if wanted[3] else None
 
 
 LOGSUMEXP = Op("logsumexp", ("x", "bias", "where", "b"), _infer, _impl, _pullback)

@@ -113,8 +113,9 @@ def reciprocal_to_division(node: Expr) -> Any:
     """exp(x) * (1 / b) -> exp(x) / b, which may be a softmax."""
     for a, inverse in either_order(node):
         divides = inverse.op is DIVIDE and number(inverse.inputs[0]) == 1
-        if (divides or inverse.op is RECIPROCAL) and is_floating(inverse.dtype):
-            b = inverse.inputs[-1]
+        raised = inverse.op is POWER and number(inverse.inputs[1]) == -1
+        if (divides or raised or inverse.op is RECIPROCAL) and is_floating(inverse.dtype):
+            b = inverse.inputs[divides]
             if a.op is EXP and b.dtype == inverse.dtype:
                 return a / b
     return None

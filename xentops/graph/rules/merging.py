@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from ..._op import Expr, Op, defer, inherited_origin
+from ..._op import Expr, Op, defer, inheriting
 from ...ops.basics.layout import reshape
 from ..rewriting import Fired, transform
 from ..walk import topological
@@ -50,8 +50,7 @@ def merge_losses(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
 def _joined(members: list[Expr], upstream: Expr | None) -> dict[Expr, tuple[Expr, ...]]:
     first = members[0]
     wrt = tuple(dict.fromkeys(name for node in members for name in node.params["wrt"]))
-    token = inherited_origin.set(first.origin)
-    try:
+    with inheriting(first.origin):
         loss, *rest = defer(first.op, (*first.inputs[:-1], upstream), {**first.params, "wrt": wrt})
         replaced = {}
         for node in members:
@@ -60,5 +59,3 @@ def _joined(members: list[Expr], upstream: Expr | None) -> dict[Expr, tuple[Expr
                 found = [(g * reshape(own, ()).astype(loss.dtype)).astype(g.dtype) for g in found]
             replaced[node] = loss, *found, *rest[len(wrt) :]
         return replaced
-    finally:
-        inherited_origin.reset(token)

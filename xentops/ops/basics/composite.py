@@ -17,6 +17,7 @@ from ...shape import (
     Size,
     as_shape,
     as_size,
+    broadcast_shapes,
     ceil_div,
     element_count,
     is_symbolic,
@@ -115,6 +116,12 @@ def _squeeze(a: Expr, axis: Axis = None) -> Expr:
     if any(i not in ones and not is_symbolic(a.shape[i]) for i in axes):
         raise ShapeError(f"squeeze: axis {axis} of shape {a.shape} must have length 1")
     return reshape(a, reduce_shape(a.shape, axes))
+
+
+@handles(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Expr, ...]:
+    shape = broadcast_shapes(*map(np.shape, args))
+    return tuple(broadcast_to(a, shape) for a in args)
 
 
 @handles(np.atleast_1d)

@@ -69,6 +69,7 @@ _GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
 }
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 _PYTHON_TYPES = {"i": int, "f": float, "c": complex}
+_BLOCK_BYTES = 1 << 17
 _UFUNC_OPS: dict[np.ufunc, Op] = {}
 
 
@@ -182,12 +183,29 @@ def result_type(*values: Any) -> np.dtype[Any]:
     return np.result_type(*stand_ins)
 
 
+def _compute_where(condition: Array, x: Array, y: Array, out: Array | None = None) -> Array:
+    if out is None:
+        return np.where(condition, x, y)
+    if out.nbytes <= _BLOCK_BYTES:
+        out[...] = np.where(condition, x, y)
+        return out
+    # In blocks, since a masked copy is several times slower than `where` on an irregular mask.
+    flags: Any = ["external_loop", "buffered"]
+    modes: Any = [["readonly"]] * 3 + [["writeonly"]]
+    size = _BLOCK_BYTES // out.itemsize
+    with np.nditer([condition, x, y, out], flags, modes, buffersize=size) as blocks:
+        for *operands, target in blocks:
+            target[...] = np.where(*operands)
+    return out
+
+
 WHERE: Op = Op(
     "where",
     ("condition", "x", "y"),
     lambda condition, x, y: Spec(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype),
-    np.where,
+    _compute_where,
     lambda inputs, y, g, wanted: [None, np.where(inputs[0], g, 0), np.where(inputs[0], 0, g)],
+    in_place=(1, 2),
     takes_scalars=True,
 )
 
