@@ -6,6 +6,7 @@ and a block that starts with ``>>>`` has its output checked too.
 
 import doctest
 import importlib
+import inspect
 import os
 import pkgutil
 import re
@@ -73,6 +74,17 @@ def test_page(page, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_reference_has_every_signature():
+    text = " ".join((ROOT / "docs/api.md").read_text().replace('"', "'").split())
+    text = text.replace("OPTIONS)", re.search(r"OPTIONS: (.*?) `", text)[1] + ")")
+    for prefix, module in ((" ", xo), (" special.", xo.special)):
+        for name in module.__all__:
+            if inspect.isfunction(function := getattr(module, name)):
+                parameters = inspect.signature(function).parameters.values()
+                bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+                assert f"{prefix}{name}{bare}".replace(repr(np.float64), "np.float64") in text
 
 
 if __name__ == "__main__":
