@@ -154,18 +154,29 @@ template <bool WIDE_FIRST, int S = LANES / 2> XO_INLINE void transpose(Vec* v) {
     }
 }
 
+// Keeps GCC from loading a vector once per use, and from spilling one address per lane.
+XO_INLINE void pin(Vec& a, real*& p) {
+#if defined(__AVX2__)
+    asm("" : "+v"(a.v), "+r"(p));
+#endif
+}
+
 // Transpose between `items` runs of n values in memory, `pitch` apart, and n vectors `step` apart.
 template <bool GATHER, int N>
 XO_INLINE void move_block(real* memory, ptrdiff_t pitch, ptrdiff_t items, real* vectors, ptrdiff_t step, ptrdiff_t n, bool whole) {
     Vec v[LANES];
-    XO_UNROLL for (int i = 0; i < LANES; i++) {
-        if (GATHER) v[i] = i >= items ? Vec(0.0) : whole ? load(memory + i * pitch) : load_first(memory + i * pitch, n, 0.0);
+    real* item = memory;
+    XO_UNROLL for (int i = 0; i < LANES; i++, item += pitch) {
+        if (GATHER) v[i] = i >= items ? Vec(0.0) : whole ? load(item) : load_first(item, n, 0.0);
         else v[i] = i < N && i < n ? load(vectors + i * step) : Vec(0.0);
+        if (GATHER) pin(v[i], item);
     }
     transpose<GATHER>(v);
-    XO_UNROLL for (int i = 0; i < LANES; i++) {
+    item = memory;
+    XO_UNROLL for (int i = 0; i < LANES; i++, item += pitch) {
         if (GATHER && i < N && i < n) store(vectors + i * step, v[i]);
-        if (!GATHER && i < items) whole ? store(memory + i * pitch, v[i]) : store_first(memory + i * pitch, n, v[i]);
+        if (!GATHER && i < items) whole ? store(item, v[i]) : store_first(item, n, v[i]);
+        if (!GATHER) pin(v[i], item);
     }
 }
 
@@ -201,10 +212,10 @@ static void move_transposed(real* memory, ptrdiff_t pitch, ptrdiff_t items, real
             move_packed<GATHER>(memory, done, vectors, step, std::make_index_sequence<N>());
             items -= done, memory += done * N, vectors += done;
         }
-    // Partial moves are slow. A whole one may run on into the next item, if that is
+    // Partial moves are slow before AVX-512. A whole one may run on into the next item, if that is
     // only read, or written next.
     ptrdiff_t reach = n == LANES ? 0 : (GATHER ? pitch > 0 : pitch == n) ? LANES / pitch + 1 : items;
-    for (; items - reach >= LANES; items -= LANES, memory += LANES * pitch, vectors += LANES)
+    for (; items - reach >= LANES && (BYTES < 64 || N == LANES); items -= LANES, memory += LANES * pitch, vectors += LANES)
         move_block<GATHER, N>(memory, pitch, LANES, vectors, step, n, true);
     for (; items >= LANES; items -= LANES, memory += LANES * pitch, vectors += LANES)
         move_block<GATHER, N>(memory, pitch, LANES, vectors, step, n, false);
