@@ -28,7 +28,7 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
 
 cdef void aim_streams(Work* work) noexcept nogil:
     work.n_streams = 0
-    if work.plan.size * <Py_ssize_t>sizeof(real) < CACHED_BYTES:
+    if work.plan.size * <Py_ssize_t>sizeof(real) <= CACHED_BYTES:
         return
     add_stream(work, X, True)
     add_stream(work, PARTNER if has(work.plan, PARTNER) else BIAS, True)

@@ -39,7 +39,7 @@ cdef struct Stream:
 
 cdef enum:
     CACHE_LINE = 64
-    CACHED_BYTES = 262144  # smaller input is not worth prefetching
+    CACHED_BYTES = 2097152  # smaller input is not worth prefetching
     LINES_AHEAD = 12  # the CPU does not foresee short lines that lie far apart
     UNROLL = 4
 
