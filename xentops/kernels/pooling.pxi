@@ -1,16 +1,10 @@
 # Max and average pooling, and the gradient of the average.
 #
 # Each value of the result folds a rectangle of the source: the pixels under a window or, for the
-# gradient, the windows over a pixel. So a tile is done in two passes. The first folds the source's
-# rows into one line per row of the result. The second folds along the lines, a Stretch of results
-# per vector. Both clip to the source, so padding is never stored, and every layout adds in the
-# same order.
-
-cdef enum Folding:
-    FOLD_MAX
-    FOLD_ARGMAX
-    FOLD_MEAN
-    FOLD_SHARES  # the gradient of the mean: a sum of values that were divided first
+# gradient, the windows over a pixel. So a tile is done in two passes. The pass down folds whole
+# rows into one. The pass across folds along rows, a Stretch of results per vector; it costs more, so
+# it runs on the pooled rows: last, or first for the gradient. Both clip to the source, so padding is
+# never stored, and every layout adds in the same order.
 
 cdef enum:
     TAP_GROUP = 16  # longer sums are compensated from group to group
@@ -19,6 +13,7 @@ cdef enum:
     POOL_LINE_BYTES = 32768
     POOL_TILE_BYTES = 16384
     POOL_STAGE_BYTES = 131072
+    POOL_FETCH_BYTES = 4194304  # smaller images tend to be in the cache
 
 # A running fold. `row` and `column` hold integers, and locate a maximum within the tile.
 cdef struct Fold:
@@ -45,6 +40,8 @@ cdef struct PoolLine:
 cdef struct PoolJob:
     Folding kind
     bint count_padding
+    bint even_divisors
+    bint fetch
     Slide down
     Slide across
     Batches source
@@ -58,17 +55,15 @@ cdef struct PoolJob:
 cdef struct PoolTile:
     Box source
     Box result
-    Py_ssize_t width  # of a line, in values
+    Py_ssize_t width  # of a row of the source, in values
     Stretch* stretches
     Py_ssize_t n_stretches
     PoolLine* lines  # for one plane
     real* divisors  # of the source's columns
-    real* values
+    real* values  # of the lines between the two passes
     real* rows
-
-
-cdef inline bint is_sum(Folding kind) noexcept nogil:
-    return kind == FOLD_MEAN or kind == FOLD_SHARES
+    const char* ahead
+    Py_ssize_t fetches  # cache lines per vector of results
 
 
 cdef inline Span folded_span(
@@ -94,6 +89,12 @@ cdef inline real window_divisor(
     if job.count_padding:
         return min(slide.kernel, slide.size + 2 * slide.padding - window * slide.stride)
     return pixels_under(slide, window, 1).count
+
+
+cdef inline bint has_even_divisors(const PoolJob* job, const Slide* slide) noexcept nogil:
+    return (
+        window_divisor(job, slide, 0) == slide.kernel == window_divisor(job, slide, slide.count - 1)
+    )
 
 
 cdef inline Py_ssize_t pixels_per_stretch(const PoolJob* job, Py_ssize_t inner) noexcept nogil:
@@ -144,10 +145,6 @@ cdef void plan_lines(const PoolJob* job, PoolTile* tile) noexcept nogil:
             tile.lines[row].divisor = window_divisor(job, &job.down, tile.result.start[1] + row)
 
 
-cdef inline Vec max_or_nan(Vec value, Vec best) noexcept nogil:
-    return select(value != value, value, larger(value, best))
-
-
 cdef inline void add_group(Fold* fold, Vec group) noexcept nogil:
     cdef Vec rounded = fold.value + group
     cdef Vec added = rounded - fold.value
@@ -161,15 +158,15 @@ cdef inline void fold_down_lanes(
 ) noexcept nogil:
     """Fold some rows of n <= LANES columns into a line, which `resume` says is already begun."""
     cdef Fold fold
-    cdef Vec value, best = Vec(0.0) if is_sum(kind) else Vec(-INFINITY)
+    cdef Vec value, best = Vec(0.0)
     cdef Mask better
     cdef Py_ssize_t tap
     fold.value, fold.row = best, integer_lanes(rows.first)
     if resume:
-        fold.value, fold.row = load(values), load(best_rows)
+        fold.value, fold.row = load_some(values, n), load(best_rows)
     if not is_sum(kind):
-        best = fold.value
-    for tap in range(rows.count):
+        best = fold.value if resume else load_some(source, n)
+    for tap in range(not (is_sum(kind) or resume), rows.count):
         value = load_some(source + tap * pitch, n)
         if kind == FOLD_ARGMAX:
             better = (value > best) | (value != value)
@@ -182,7 +179,7 @@ cdef inline void fold_down_lanes(
         best = fold.value
     if resume or kind == FOLD_ARGMAX:
         store(best_rows, fold.row)
-    store(values, best)
+    store_some(values, n if kind == FOLD_SHARES else LANES, best)
 
 
 cdef inline void fold_down_line(
@@ -225,26 +222,27 @@ cdef inline void fold_down_tall(
 
 
 cdef inline void fold_down(
-    Folding kind, const PoolTile* tile, const real* source, const Py_ssize_t* pitches, Span held
+    Folding kind, const PoolTile* tile, const real* source, const Py_ssize_t* pitches, Span held,
+    Py_ssize_t width, real* values,
 ) noexcept nogil:
     """Fill the lines from the rows `held`, which are all of the tile's unless it has one line."""
-    cdef Py_ssize_t plane, line, width = tile.width, pitch = pitches[1], count = tile.result.size[1]
+    cdef Py_ssize_t _plane, line, pitch = pitches[1], count = tile.result.size[1]
+    cdef Py_ssize_t usual = 1 if kind == FOLD_SHARES else 3
     cdef const PoolLine* lines = tile.lines
-    cdef real* values = tile.values
     cdef real* best_rows = tile.rows
     cdef const real* top
     cdef Span rows
-    for plane in range(tile.result.size[0]):
+    for _plane in range(tile.result.size[0]):
         for line in range(count):
             rows = lines[line].rows
             top = source + rows.first * pitch
-            if rows.count == 2:
+            if rows.count == usual:
+                fold_down_line(
+                    kind, top, pitch, span_of(rows.first, usual), width, False, values, best_rows
+                )
+            elif rows.count == 2:
                 fold_down_line(
                     kind, top, pitch, span_of(rows.first, 2), width, False, values, best_rows
-                )
-            elif rows.count == 3:
-                fold_down_line(
-                    kind, top, pitch, span_of(rows.first, 3), width, False, values, best_rows
                 )
             elif rows.count <= TAP_GROUP:
                 fold_down_line(kind, top, pitch, rows, width, False, values, best_rows)
@@ -255,28 +253,35 @@ cdef inline void fold_down(
         source += pitches[0]
 
 
+cdef inline Vec load_tap(const Stretch* stretch, bint wide, const real* line) noexcept nogil:
+    return load(line) if wide else permute(load(line), stretch.order)
+
+
 cdef inline void fold_tap(
-    Folding kind, Fold* fold, const Stretch* stretch, const real* values, const real* best_rows,
-    Py_ssize_t tap,
+    Folding kind, bint wide, Fold* fold, const Stretch* stretch, const real* values,
+    const real* best_rows, Py_ssize_t tap,
 ) noexcept nogil:
-    cdef Vec row, value = permute(load(values), stretch.order)
+    cdef Vec row, value = load_tap(stretch, wide, values)
     cdef Mask better, earlier, inside = integer_below(integer_lanes(tap), stretch.counts)
     if is_sum(kind):
-        fold.value = add_where(inside, fold.value, value)
+        fold.value = fold.value + value if wide else add_where(inside, fold.value, value)
     elif kind == FOLD_MAX:
-        fold.value = select(inside, max_or_nan(value, fold.value), fold.value)
+        value = max_or_nan(value, fold.value)
+        fold.value = value if wide else select(inside, value, fold.value)
     else:
         # In reading order the first maximum wins, but the last NaN, as in PyTorch.
-        row = permute(load(best_rows), stretch.order)
+        row = load_tap(stretch, wide, best_rows)
         earlier = integer_below(row, fold.row)
         better = (value > fold.value) | ((value == fold.value) & earlier)
-        better = inside & (better | ((value != value) & ~((fold.value != fold.value) & earlier)))
+        better = better | ((value != value) & ~((fold.value != fold.value) & earlier))
+        if not wide:
+            better = better & inside
         fold.value, fold.row = select(better, value, fold.value), select(better, row, fold.row)
         fold.column = select(better, integer_lanes(tap), fold.column)
 
 
 cdef inline Fold fold_across_lanes(
-    Folding kind, const Stretch* stretch, const real* values, const real* best_rows,
+    Folding kind, bint wide, const Stretch* stretch, const real* values, const real* best_rows,
     Py_ssize_t inner, Py_ssize_t taps,
 ) noexcept nogil:
     cdef Fold fold, group
@@ -286,20 +291,20 @@ cdef inline Fold fold_across_lanes(
         for first from 0 <= first < taps by TAP_GROUP:
             group.value = Vec(0.0)
             for tap in range(first, min(first + TAP_GROUP, taps)):
-                fold_tap(kind, &group, stretch, values + tap * inner, NULL, tap)
+                fold_tap(kind, wide, &group, stretch, values + tap * inner, NULL, tap)
             add_group(&fold, group.value)
         fold.value = fold.value + fold.row
         return fold
     if not is_sum(kind):  # every window has a first column
-        fold.value = permute(load(values), stretch.order)
+        fold.value = load_tap(stretch, wide, values)
     if kind == FOLD_ARGMAX:
-        fold.row = permute(load(best_rows), stretch.order)
+        fold.row = load_tap(stretch, wide, best_rows)
     for tap in range(not is_sum(kind), taps):
-        fold_tap(kind, &fold, stretch, values + tap * inner, best_rows + tap * inner, tap)
+        fold_tap(kind, wide, &fold, stretch, values + tap * inner, best_rows + tap * inner, tap)
     return fold
 
 
-# Where the second pass writes: dense arrays of the tile's shape.
+# Where the pass across writes: dense arrays, a line after the other.
 cdef struct Folded:
     real* values
     real* rows
@@ -319,81 +324,128 @@ cdef inline void store_fold(
 
 
 cdef inline void fold_stretch(
-    Folding kind, const PoolTile* tile, Stretch stretch, Py_ssize_t taps, bint wide, Folded to
+    Folding kind, bint wide, PoolTile* tile, Stretch stretch, Py_ssize_t taps, const real* values,
+    Py_ssize_t count, Folded to,
 ) noexcept nogil:
-    cdef Py_ssize_t _plane, line, at, width = tile.width, count = tile.result.size[1]
+    cdef Py_ssize_t _plane, line, at, _i, width = tile.width, fetches = tile.fetches
     cdef Py_ssize_t inner = tile.result.size[3], pitch = tile.result.size[2] * inner
     cdef Py_ssize_t target = stretch.target
-    cdef const real* values = tile.values + stretch.source
     cdef const real* rows = tile.rows + stretch.source
     cdef const PoolLine* lines = tile.lines
+    cdef const char* ahead = tile.ahead
     cdef Fold fold
+    values += stretch.source
     for _plane in range(tile.result.size[0]):
         for line in range(count):
             for at from 0 <= at < (inner if wide else 1) by LANES:
-                fold = fold_across_lanes(kind, &stretch, values + at, rows + at, inner, taps)
+                for _i in range(fetches):
+                    prefetch(ahead)
+                    ahead += 64
+                fold = fold_across_lanes(kind, wide, &stretch, values + at, rows + at, inner, taps)
                 store_fold(
-                    kind, fold, &stretch, lines[line].divisor, to, target + at,
-                    min(inner - at, <Py_ssize_t>LANES) if wide else stretch.n,
+                    kind, fold, &stretch, lines[line].divisor if kind == FOLD_MEAN else 1, to,
+                    target + at, min(inner - at, <Py_ssize_t>LANES) if wide else stretch.n,
                 )
             values += width
             rows += width
             target += pitch
+    tile.ahead = ahead
 
 
-cdef inline void fold_across(Folding kind, const PoolTile* tile, Folded to) noexcept nogil:
-    cdef Py_ssize_t i
+cdef inline void fold_stretches(
+    Folding kind, bint wide, PoolTile* tile, const real* values, Py_ssize_t count, Folded to
+) noexcept nogil:
+    cdef Py_ssize_t i, usual = 1 if kind == FOLD_SHARES else 3
     cdef Stretch* stretch
     for i in range(tile.n_stretches):
         stretch = tile.stretches + i
-        if stretch.n > LANES:
-            fold_stretch(kind, tile, stretch[0], stretch.taps, True, to)
+        if stretch.taps == usual:
+            fold_stretch(kind, wide, tile, stretch[0], usual, values, count, to)
         elif stretch.taps == 2:
-            fold_stretch(kind, tile, stretch[0], 2, False, to)
-        elif stretch.taps == (1 if kind == FOLD_SHARES else 3):
-            fold_stretch(kind, tile, stretch[0], 1 if kind == FOLD_SHARES else 3, False, to)
+            fold_stretch(kind, wide, tile, stretch[0], 2, values, count, to)
         else:
-            fold_stretch(kind, tile, stretch[0], stretch.taps, False, to)
+            fold_stretch(kind, wide, tile, stretch[0], stretch.taps, values, count, to)
+
+
+cdef inline void fold_across(
+    Folding kind, PoolTile* tile, const real* values, Py_ssize_t count, Folded to
+) noexcept nogil:
+    """Fold along `count` lines per plane."""
+    if tile.result.size[3] >= LANES:
+        fold_stretches(kind, True, tile, values, count, to)
+    else:
+        fold_stretches(kind, False, tile, values, count, to)
 
 
 cdef void divide_shares(
-    const PoolJob* job, const PoolTile* tile, const Box* box, real* shares
+    const PoolJob* job, const PoolTile* tile, const Box* box, const real* dy, real* shares
 ) noexcept nogil:
-    cdef Py_ssize_t _plane, row, at, n, width = tile.width
-    cdef Vec divisor, divisors
-    for _plane in range(box.size[0]):
-        for row in range(box.size[1]):
-            divisor = Vec(window_divisor(job, &job.down, box.start[1] + row))
+    cdef Py_ssize_t _plane, row, at, n, width = tile.width, height = box.size[1]
+    cdef Py_ssize_t planes = box.size[0]
+    cdef const real* across = tile.divisors
+    cdef real down
+    if job.even_divisors:
+        down = window_divisor(job, &job.down, 0) * window_divisor(job, &job.across, 0)
+        for at in range(planes * height * width):
+            shares[at] = dy[at] / down
+        return
+    for _plane in range(planes):
+        for row in range(height):
+            down = window_divisor(job, &job.down, box.start[1] + row)
             for at from 0 <= at < width by LANES:
                 n = min(width - at, <Py_ssize_t>LANES)
-                divisors = divisor * load_first(tile.divisors + at, n, Vec(1.0))
-                store_some(shares + at, n, load_some(shares + at, n) / divisors)
+                store_some(
+                    shares + at, n,
+                    load_some(dy + at, n) / (Vec(down) * load_first(across + at, n, Vec(1.0))),
+                )
+            dy += width
             shares += width
 
 
-cdef inline void fill_lines(
-    Folding kind, const PoolJob* job, const PoolTile* tile, const Strided* source, real* stage
+cdef inline void fold_tile(
+    Folding kind, const PoolJob* job, PoolTile* tile, const Strided* source, real* stage, Folded to
 ) noexcept nogil:
     cdef bint direct = kind != FOLD_SHARES and is_native_from(source, &tile.source, 2)
-    cdef Py_ssize_t height = tile.source.size[1]
+    cdef Py_ssize_t height = tile.source.size[1], width = tile.result.size[2] * tile.result.size[3]
     cdef Span held = span_of(0, 0)
     cdef Box box = tile.source
     cdef Four pitches
+    cdef Folded lines = to
+    cdef const real* values
+    lines.values = tile.values
     while True:
+        held.count = height if direct else min(height - held.first, job.stage_rows)
+        box.start[1], box.size[1] = tile.source.start[1] + held.first, held.count
+        dense_pitches(box.size, pitches)
+        values = <real*>box_origin(source, &box)
         if direct:
-            stage, held.count = <real*>box_origin(source, &box), height
             pitches[0], pitches[1] = in_reals(source.strides[0]), in_reals(source.strides[1])
-        else:
-            held.count = min(height - held.first, job.stage_rows)
-            box.start[1], box.size[1] = tile.source.start[1] + held.first, held.count
-            dense_pitches(box.size, pitches)
+        elif not is_native_from(source, &box, 0):
             read_box(source, &box, stage, pitches)
-            if kind == FOLD_SHARES:
-                divide_shares(job, tile, &box, stage)
-        fold_down(kind, tile, stage, pitches, held)
+            values = stage
+        if kind == FOLD_SHARES:
+            divide_shares(job, tile, &box, values, stage)
+            fold_across(kind, tile, stage, held.count, lines)
+            pitches[0], pitches[1] = held.count * width, width
+            fold_down(kind, tile, lines.values, pitches, held, width, to.values)
+        else:
+            fold_down(kind, tile, values, pitches, held, tile.width, lines.values)
         held.first += held.count
         if held.first == height:
-            return
+            break
+    if kind != FOLD_SHARES:
+        fold_across(kind, tile, lines.values, tile.result.size[1], to)
+
+
+cdef void plan_fetches(const PoolJob* job, PoolTile* tile, const Strided* source) noexcept nogil:
+    """Have the pass across, which reads no memory, fetch what follows the tile's source."""
+    cdef Box* box = &tile.source
+    cdef Py_ssize_t rows, row_bytes = tile.width * sizeof(real)
+    cdef Py_ssize_t vectors = tile.result.size[1] * tile.n_stretches * ceil_div(box.size[3], LANES)
+    tile.ahead, tile.fetches = box_origin(source, box) + volume(box.size) * sizeof(real), 0
+    if job.fetch and is_native_from(source, box, 0) and box.size[2] == job.across.size:
+        rows = min(box.size[1], tile.result.size[1] * job.down.stride)
+        tile.fetches = min(ceil_div(rows * row_bytes, 64 * vectors), 8)
 
 
 cdef void write_indices(
@@ -414,25 +466,25 @@ cdef void write_indices(
                 to = <int64_t*>(
                     runs.data + i * runs.strides[0] + j * runs.strides[1] + k * runs.strides[2]
                 )
-                for at in range(n):
+                for at in range(n if step == 1 else 0):  # apart, for the compiler to vectorise
+                    to[at] = corner + rows[at] * width + columns[at]
+                for at in range(0 if step == 1 else n):
                     to[at * step] = corner + rows[at] * width + columns[at]
                 rows += n
                 columns += n
 
 
 cdef inline void pool_tile(
-    Folding kind, const PoolJob* job, const PoolTile* tile, Py_ssize_t batch, char* scratch
+    Folding kind, const PoolJob* job, PoolTile* tile, Py_ssize_t batch, char* scratch
 ) noexcept nogil:
-    cdef Strided view = batch_number(&job.source, batch)
-    fill_lines(kind, job, tile, &view, <real*>(scratch + job.stage))
-
-    view = batch_number(&job.result, batch)
+    cdef Strided source = batch_number(&job.source, batch), view = batch_number(&job.result, batch)
     cdef bint direct = is_native_from(&view, &tile.result, 0)
     cdef Folded to
     cdef Four pitches
     to.values = <real*>(box_origin(&view, &tile.result) if direct else scratch + job.folded)
     to.rows, to.columns = <real*>(scratch + job.best_rows), <real*>(scratch + job.best_columns)
-    fold_across(kind, tile, to)
+    plan_fetches(job, tile, &source)
+    fold_tile(kind, job, tile, &source, <real*>(scratch + job.stage), to)
     if not direct:
         dense_pitches(tile.result.size, pitches)
         write_box(&view, &tile.result, to.values, pitches)
@@ -502,10 +554,10 @@ cdef Py_ssize_t plan_pool_tiles(
         in_reals(POOL_LINE_BYTES) // inner, 2 * widest_span(job, &job.across, 1)
     )
     cdef Py_ssize_t columns = fitting_step(job, &job.across, width, pixels, pixels)
-    cdef Py_ssize_t line = widest_span(job, &job.across, columns) * inner
-    cdef Py_ssize_t lines = min(
-        in_reals(POOL_TILE_BYTES) // max(line, columns * inner), <Py_ssize_t>MAX_POOL_LINES
-    )
+    cdef Py_ssize_t line = max(widest_span(job, &job.across, columns), columns) * inner
+    cdef Py_ssize_t lines = min(in_reals(POOL_TILE_BYTES) // line, <Py_ssize_t>MAX_POOL_LINES)
+    if job.kind == FOLD_SHARES:  # neighbouring tiles repeat the pass across the rows they share
+        lines = max(lines, 8 * min(job.down.stride, 2))
     cdef Py_ssize_t stage_rows = max(in_reals(POOL_STAGE_BYTES) // line, <Py_ssize_t>TAP_GROUP)
     cdef Py_ssize_t rows = fitting_step(job, &job.down, height, lines, stage_rows)
     cdef Py_ssize_t reach = widest_span(job, &job.down, rows), count = 1
@@ -522,7 +574,9 @@ cdef Py_ssize_t plan_pool_tiles(
     )
     job.lines = claim(&used, rows * sizeof(PoolLine))
     job.divisors = claim(&used, line_bytes * (job.kind == FOLD_SHARES))
-    job.values = claim(&used, count * rows * line_bytes)
+    job.values = claim(
+        &used, count * (job.stage_rows if job.kind == FOLD_SHARES else rows) * line_bytes
+    )
     job.rows = claim(&used, count * rows * line_bytes)
     job.folded = claim(&used, result_bytes)
     job.best_rows = claim(&used, result_bytes * (job.kind == FOLD_ARGMAX))
@@ -539,9 +593,13 @@ cdef int run_pooling(
     cdef Py_ssize_t size = max(cnp.PyArray_SIZE(source), cnp.PyArray_SIZE(result))
     if size == 0:
         return 0
-    cdef Planes planes = arrange_planes(source, result, indices)
     job.kind, job.count_padding = kind, count_padding
     unpack_slides(geometry, &job.down, &job.across)
+    if run_global_pooling(kind, source, result, indices, &job.down, &job.across):
+        return 0
+    job.even_divisors = has_even_divisors(&job, &job.down) and has_even_divisors(&job, &job.across)
+    job.fetch = kind != FOLD_SHARES and size >= in_reals(POOL_FETCH_BYTES)
+    cdef Planes planes = arrange_planes(source, result, indices)
     job.source, job.result = batches_of(source, &planes), batches_of(result, &planes)
     if indices is not None:
         job.indices = batches_of(indices, &planes)

@@ -78,14 +78,13 @@ cdef void find_index_ranges(
             job.out_of_range = True
 
 
-# Adds a run of dy to a tile, whose pixels are `pitch` values apart and count from `first`.
+# A run of dy and its indices, for a tile that holds the `pixels` from `first`.
 cdef struct Scatter:
     const char* dy
     const char* indices
     Py_ssize_t dy_stride
     Py_ssize_t index_stride
     Py_ssize_t n
-    Py_ssize_t pitch
     int64_t first
     uint64_t pixels
 
@@ -93,7 +92,7 @@ cdef struct Scatter:
 cdef inline bint scatter_run(
     Scatter run, int dy_code, int index_code, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
 ) noexcept nogil:
-    """Return whether an index missed the tile."""
+    """Add to pixels `pitch` apart, and return whether an index missed the tile."""
     cdef bint missed = False
     cdef uint64_t pixel
     cdef Py_ssize_t at
@@ -106,42 +105,55 @@ cdef inline bint scatter_run(
     return missed
 
 
-cdef bint scatter_plane(
+cdef bint scatter_tile(
     const UnpoolJob* job, const Box* box, const Strided* dy, const Strided* indices,
-    const IndexRange* ranges, real* to,
+    const IndexRange* ranges, real* tile,
 ) noexcept nogil:
-    """Fill one plane of a tile, with its inner planes; dy and the indices start at that plane."""
-    cdef Py_ssize_t row, column, inner = box.size[3], rows = job.rows, columns = job.columns
-    cdef int along = 3 if inner > 1 else 2
+    """Add dy, whose view starts at the tile's first plane. Each plane takes it in reading order."""
+    cdef Four size = [box.size[0], job.rows, job.columns, box.size[3]]
+    cdef Four next_plane = [box.size[1] * box.size[2] * box.size[3], 0, 0, 1]
+    cdef Py_ssize_t plane, row, column, inner = box.size[3]
     cdef bint missed = False, usual = dy.code == native_type() and indices.code == cnp.NPY_INT64
     cdef Scatter run
-    if ranges == NULL and dy.strides[1] == columns * dy.strides[2] and (
-        indices.strides[1] == columns * indices.strides[2]
+    cdef real* to
+    if ranges == NULL and dy.strides[1] == size[2] * dy.strides[2] and (
+        indices.strides[1] == size[2] * indices.strides[2]
     ):
-        rows, columns = 1, rows * columns
+        size[1], size[2] = 1, size[1] * size[2]
+    cdef int along = 3 if inner > 1 else 0 if size[2] < min(size[0], 8) else 2
     run.dy_stride, run.index_stride = dy.strides[along], indices.strides[along]
-    run.n = inner if inner > 1 else columns
     run.first, run.pixels = box.start[1] * box.size[2], box.size[1] * box.size[2]
-    for row in range(rows):
-        if ranges != NULL and (
-            ranges[row].high < run.first or ranges[row].low >= run.first + <int64_t>run.pixels
-        ):
-            continue
-        for column in range(columns if inner > 1 else 1):
-            run.dy = dy.data + row * dy.strides[1] + column * dy.strides[2]
-            run.indices = indices.data + row * indices.strides[1] + column * indices.strides[2]
-            if not usual:
-                missed |= scatter_run(run, dy.code, indices.code, to, inner, inner > 1)
-            elif inner == 1:
-                missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, 1, 0)
-            else:
-                missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, inner, 1)
+    run.n, size[along] = size[along], 1
+    for plane in range(size[0]):
+        to = tile + plane * next_plane[0]
+        for row in range(size[1]):
+            if ranges != NULL and (
+                ranges[row].high < run.first or ranges[row].low >= run.first + <int64_t>run.pixels
+            ):
+                continue
+            for column in range(size[2]):
+                run.dy = address(dy, plane, row, column)
+                run.indices = address(indices, plane, row, column)
+                if not usual:
+                    missed |= scatter_run(run, dy.code, indices.code, to, inner, next_plane[along])
+                elif along == 2:
+                    missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, 1, 0)
+                else:
+                    missed |= scatter_run(
+                        run, native_type(), cnp.NPY_INT64, to, inner, next_plane[along]
+                    )
     return missed
+
+
+cdef inline char* address(
+    const Strided* view, Py_ssize_t i, Py_ssize_t j, Py_ssize_t k
+) noexcept nogil:
+    return view.data + i * view.strides[0] + j * view.strides[1] + k * view.strides[2]
 
 
 cdef void unpool_tiles(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil:
     cdef UnpoolJob* job = <UnpoolJob*>data
-    cdef Py_ssize_t item, batch, plane, per_batch = count_boxes(&job.tiles)
+    cdef Py_ssize_t item, batch, per_batch = count_boxes(&job.tiles)
     cdef Strided dy, indices, result
     cdef IndexRange* ranges = NULL
     cdef Box box
@@ -159,13 +171,10 @@ cdef void unpool_tiles(void* data, Py_ssize_t start, Py_ssize_t stop, char* scra
         memset(to, 0, volume(box.size) * sizeof(real))
         dy.data += box.start[0] * dy.strides[0] + box.start[3] * dy.strides[3]
         indices.data += box.start[0] * indices.strides[0] + box.start[3] * indices.strides[3]
-        for plane in range(box.size[0]):
-            if job.ranges != NULL:
-                ranges = job.ranges + (batch * job.tiles.shape[0] + box.start[0] + plane) * job.rows
-            if scatter_plane(job, &box, &dy, &indices, ranges, to + plane * pitches[0]):
-                job.out_of_range |= ranges == NULL
-            dy.data += dy.strides[0]
-            indices.data += indices.strides[0]
+        if job.ranges != NULL:  # then a tile has one plane
+            ranges = job.ranges + (batch * job.tiles.shape[0] + box.start[0]) * job.rows
+        if scatter_tile(job, &box, &dy, &indices, ranges, to) and ranges == NULL:
+            job.out_of_range = True
         if not direct:
             write_box(&result, &box, to, pitches)
 

@@ -65,6 +65,21 @@ cdef inline bint can_join_planes(cnp.ndarray images, int outer) noexcept:
     )
 
 
+cdef enum Folding:
+    FOLD_MAX
+    FOLD_ARGMAX
+    FOLD_MEAN
+    FOLD_SHARES  # the gradient of the mean: a sum of values that were divided first
+
+
+cdef inline bint is_sum(Folding kind) noexcept nogil:
+    return kind == FOLD_MEAN or kind == FOLD_SHARES
+
+
+cdef inline Vec max_or_nan(Vec value, Vec best) noexcept nogil:
+    return select(value != value, value, larger(value, best))
+
+
 # Pooling treats all planes alike. It sees an NCHW array as batches of boxes of
 # (planes, rows, columns, inner planes), where inner planes lie side by side, as in channels-last
 # images. N and C each give one of the batches, planes and inner planes, or one of them together.
