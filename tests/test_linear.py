@@ -8,7 +8,7 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops import linear_chunks, linear_products, linear_rows, linear_rules
+from xentops.ops import linear, linear_chunks, linear_products, linear_rows, linear_rules
 
 from . import reference
 from .strategies import (
@@ -32,6 +32,7 @@ def tiny_chunks(size=3000, gather_cost=0):
     """Send small inputs down the paths of large ones."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(linear_rules, "SMALL", 0)
+        patch.setattr(linear, "TINY", -1)
         patch.setattr(linear_chunks, "CHUNK_BYTES", size)
         patch.setattr(linear_chunks, "SPARE_BYTES", size // 20)
         patch.setattr(linear_products, "BLOCK_BYTES", size // 10)
@@ -186,6 +187,7 @@ def test_dtypes(x_dtype, w_dtype, loss, dx, dw):
     value, gradients = xo.linear_cross_entropy_and_grad(x, w, [1])
     assert [a.dtype for a in (value, *gradients)] == [np.dtype(d) for d in (loss, dx, dw)]
     assert value == 200  # integers do not wrap around
+    assert_array_equal(reference.wide(gradients[1]), [[200], [-200]])
 
 
 @pytest.mark.usefixtures("path")
@@ -260,6 +262,20 @@ def test_empty_axes(rows, features, classes, expected, dtype):
     assert_allclose(loss, expected)
     for gradient, argument in zip(gradients, (x, w), strict=True):
         assert_array_equal(gradient, np.zeros_like(argument), strict=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": -2, "reduction": "sum", "z_loss": 0.1}])
+@pytest.mark.parametrize("rows", [4, 3000])
+def test_plain_calls_of_few_classes_match_the_unfused_calls(rows, options):
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((rows, 7)), rng.standard_normal((3, 7))
+    labels = rng.integers(0, 3, rows)
+    expected, dz = xo.cross_entropy_and_grad(x @ w.T, labels, **options)
+    loss, gradients = xo.linear_cross_entropy_and_grad(x, w, labels, **options)
+    assert_allclose([loss, xo.linear_cross_entropy(x, w, labels, **options)], expected)
+    assert_allclose(np.concatenate(gradients), np.concatenate([dz @ w, dz.T @ x]))
+    with pytest.raises(ValueError, match=r"^linear_cross_entropy: labels holds"):
+        xo.linear_cross_entropy(x, w, labels + 3)
 
 
 def test_weightless_rows_skip_the_products(multiplied):

@@ -50,7 +50,7 @@ FUSED = {
     "b + x @ w.T": lambda x, w, b: xo.cross_entropy(b + x @ w.T, Y, ignore_index=0, z_loss=0.1),
     "by hand": lambda x, w, b: by_hand(np.dot(x[0], w) + b, Y[0] - 6),
     "dense": lambda x, w, b: -(np.eye(6)[Y] * xo.log_softmax(x @ w.T - b)).sum(-1).mean(),
-    "flattened": lambda x, w, b: by_hand((x @ w.T + b).reshape(-1, 6), Y.ravel()),
+    "flattened": lambda x, w, b: by_hand((x @ w.T + b[None, None]).reshape(-1, 6), Y.ravel()),
     "shifted": lambda x, w, b: by_hand((x @ w + b)[:, :-1].reshape(-1, 6), Y[:, 1:].ravel()),
     "picked rows": lambda x, w, b: xo.cross_entropy((x @ w / 2 + b)[[4, 0]], Y[:2]),
     "temperature": lambda x, w, b: xo.cross_entropy((x @ w + b) / 2, Y, softcap=3.0),

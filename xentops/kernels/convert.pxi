@@ -28,7 +28,10 @@ cdef void convert_lines(
 
 
 def convert(cnp.ndarray stored, cnp.ndarray packed, bint widening):
-    """Copy a matrix of any dtype to `packed`, which holds `real` in contiguous rows, or back."""
+    """Copy a matrix of any dtype to `packed`, which holds `real` in contiguous rows.
+
+    Without `widening`, copy the other way, from float32 to half precision.
+    """
     cdef Conversion job
     if widening:
         stored = readable(stored)

@@ -11,16 +11,18 @@ from numpy.typing import ArrayLike
 
 from .._arrays import Array
 from .._op import Expr, Op, Spec
-from ._common import accept, accept_logits, accept_optional, deliver, describe
+from ._common import FLOAT32, FLOAT64, accept, accept_logits, accept_optional, deliver, describe
 from .linear_chunks import ChunkedRun, run_whole
-from .linear_rules import GRADIENTS, cached_linear_rule, function_name, linear_rule
-from .loss import CROSS_ENTROPY, group_gradients
+from .linear_products import is_column_major
+from .linear_rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
+from .loss import CROSS_ENTROPY, group_gradients, plain_call
 from .loss_curvature import pullback_through, without_unseen
 from .loss_rows import INT64, Rows
 from .loss_rules import LossOptions, gradient_names, loss_options
 
 INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
 _FACTORS = ("x", "w")
+_NATIVE = FLOAT64, FLOAT32
 _PLAIN = frozenset({np.ndarray, type(None)})
 
 
@@ -104,29 +106,47 @@ LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl, _pullba
 def _dispatch(
     arrays: tuple[Any, ...], options: tuple[Any, ...], wrt: tuple[str, ...]
 ) -> tuple[Any, ...]:
-    """`options` are those of `LossOptions` after the axis."""
+    """`options` are in the order of `LossOptions`."""
     function = function_name(wrt)
     x, w, labels, sample_weight, class_weight, bias, where, upstream = arrays
-    plain = type(x) is type(w) is type(labels) is np.ndarray and type(options[3]) is float
+    plain = type(x) is type(w) is type(labels) is np.ndarray and type(options[4]) is float
     bare = sample_weight is class_weight is bias is where is upstream is None
     if plain and (bare or _PLAIN.issuperset(map(type, arrays))):
-        return _impl(*arrays, loss_options(function, -1, *options), wrt)  # type: ignore[call-arg]
-    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[3], None)
+        return _impl(*arrays, loss_options(function, *options), wrt)  # type: ignore[call-arg]
+    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[4], None)
     named = zip(INPUTS[3:], arrays[3:], strict=True)
     results = LINEAR_CROSS_ENTROPY(
         x,
         accept(function, "w", w),
         accept(function, "labels", labels),
         *(accept_optional(function, name, value) for name, value in named),
-        options=loss_options(function, -1, *options[:3], scale, *options[4:]),
+        options=loss_options(function, *options[:4], scale, *options[5:]),
         wrt=wrt,
     )
-    if isinstance(options[3], Expr):  # it has gone into x
+    if isinstance(options[4], Expr):  # it has gone into x
         return tuple(
-            (result * options[3]).astype(x.dtype) if name == "x" else result
+            (result * options[4]).astype(x.dtype) if name == "x" else result
             for result, name in itertools.zip_longest(results, ("loss", *wrt))
         )
     return results
+
+
+def _ordered_like(matrix: Any, gradient: Array) -> Array:
+    return np.asfortranarray(gradient) if is_column_major(matrix) else gradient
+
+
+def _tiny_call(x: Any, w: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
+    """`plain_call` on the logits of two tiny, plain matrices, where every microsecond shows."""
+    if not (type(x) is type(w) is np.ndarray and (x.dtype is w.dtype in _NATIVE)):
+        return None
+    try:
+        (rows, features), (classes, width) = x.shape, w.shape
+    except ValueError:
+        return None
+    fits = features == width and (rows + features) * classes + rows * features <= TINY
+    if not fits or given[3] is not None:  # ignored rows may hold NaN
+        return None
+    return plain_call(x.dot(w.T), labels, given, gradient)
 
 
 def linear_cross_entropy(
@@ -178,11 +198,11 @@ def linear_cross_entropy(
     >>> np.exp(-xo.linear_cross_entropy(x, w, [0, 1], reduction="none"))
     array([0.5 , 0.75])
     """
-    results = _dispatch(
-        (x, w, labels, sample_weight, class_weight, bias, where, None),
-        (reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
-        (),
-    )
+    given = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
+    bare = sample_weight is class_weight is bias is where is None
+    if not (bare and (results := _tiny_call(x, w, labels, given, False))):
+        arrays = x, w, labels, sample_weight, class_weight, bias, where, None
+        results = _dispatch(arrays, given, ())
     return results if return_argmax else results[0]
 
 
@@ -232,10 +252,11 @@ def linear_cross_entropy_and_grad(
     array([[ 0.5,  1. ],
            [-0.5, -1. ]])
     """
+    given = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
+    bare = sample_weight is class_weight is bias is where is upstream is None
+    if bare and wrt is _FACTORS and (pair := _tiny_call(x, w, labels, given, True)):
+        return pair[0], (_ordered_like(x, pair[1].dot(w)), _ordered_like(w, pair[1].T.dot(x)))
     names = _FACTORS if wrt is _FACTORS else gradient_names(function_name(_FACTORS), wrt, GRADIENTS)
-    results = _dispatch(
-        (x, w, labels, sample_weight, class_weight, bias, where, upstream),
-        (reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax),
-        names,
-    )
+    arrays = x, w, labels, sample_weight, class_weight, bias, where, upstream
+    results = _dispatch(arrays, given, names)
     return results if isinstance(wrt, str) else group_gradients(results, len(names))

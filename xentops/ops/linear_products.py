@@ -14,7 +14,7 @@ import numpy as np
 
 from .._arrays import Array
 from .._runtime import KERNELS
-from ._common import DType
+from ._common import FLOAT32, DType
 
 BLOCK_BYTES = 6 << 20  # of w or its gradient at a time: large for BLAS, small for the last cache
 FEW_CLASSES = 32  # up to here BLAS is faster at the transpose of the gradient for w
@@ -154,7 +154,7 @@ class WeightGradient:
         for start in range(0, len(total), step):
             block = total[start : start + step].copy()
             place = shaped_like(self.memory[(first_line + start) * self.length :], block)
-            if place.itemsize == 2:
+            if block.dtype == FLOAT32:  # the kernels narrow nothing else
                 convert(place, block, widening=False)
             else:
                 place[...] = block

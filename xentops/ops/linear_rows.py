@@ -19,7 +19,7 @@ RowSet: TypeAlias = range | Array
 GATHER_COST = 32  # copying a row out and back costs about as much as this many classes
 
 
-def is_shared(array: Array) -> bool:
+def is_shared(array: Any) -> bool:
     """Tell whether all rows see the same values of an array that broadcasts over them."""
     return all(size == 1 for size in array.shape[:-1])
 

@@ -256,7 +256,7 @@ def _plain_plan(
     return None
 
 
-def _plain_call(logits: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
+def plain_call(logits: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
     """The short way in, for two arrays and a reduction. None leaves the call, or its error, to
     `_call`."""
     if not type(logits) is type(labels) is ndarray:
@@ -346,7 +346,7 @@ def cross_entropy(
     """
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
     plain = sample_weight is class_weight is bias is where is None
-    if not (plain and (results := _plain_call(logits, labels, given, False))):
+    if not (plain and (results := plain_call(logits, labels, given, False))):
         arrays = logits, labels, sample_weight, class_weight, bias, where, None
         results = _call("cross_entropy", arrays, given, (), None)
     return results if return_argmax else results[0]
@@ -403,7 +403,7 @@ def cross_entropy_and_grad(
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
     single = isinstance(wrt, str)
     plain = sample_weight is class_weight is bias is where is upstream is out is None
-    if plain and single and wrt == "logits" and (pair := _plain_call(logits, labels, given, True)):
+    if plain and single and wrt == "logits" and (pair := plain_call(logits, labels, given, True)):
         return pair
     names = gradient_names("cross_entropy_and_grad", wrt, GRADIENTS)
     arrays = logits, labels, sample_weight, class_weight, bias, where, upstream

@@ -8,6 +8,7 @@ from ..._op import Expr, defer
 from ...ops.basics import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRACT
 from ...ops.basics.layout import reshape
 from ...ops.linear import LINEAR_CROSS_ENTROPY
+from ...ops.linear_rows import is_shared
 from ...ops.loss import CROSS_ENTROPY
 from ...shape import Slice, is_symbolic
 from ..rewriting import rewrite, used_once
@@ -42,7 +43,7 @@ def _layer_operand(z: Expr, depth: int) -> int | None:
     if not depth or z.op not in (ADD, SUBTRACT, MULTIPLY, DIVIDE) or not used_once(z):
         return None
     for position, inner in enumerate(z.inputs):
-        shared = z.inputs[1 - position].ndim <= 1 and inner.shape == z.shape
+        shared = is_shared(z.inputs[1 - position]) and inner.shape == z.shape
         if shared and (_is_linear_layer(inner) or _layer_operand(inner, depth - 1) is not None):
             return position
     return None
@@ -55,8 +56,8 @@ def take_rows_before_bias(node: Expr) -> Any:
     position = _layer_operand(z, depth=2)
     if position is None or not _keeps_classes(node):
         return None
-    operands = list(z.inputs)
-    operands[position] = defer(node.op, (operands[position], *arrays), node.params)
+    operands = [reshape(x, x.shape[-1:]) if is_shared(x) else x for x in z.inputs]
+    operands[position] = defer(node.op, (z.inputs[position], *arrays), node.params)
     return defer(z.op, operands, z.params)
 
 
