@@ -130,6 +130,7 @@ def test_torch():
     tensor = torch.tensor(X, requires_grad=True)
     assert xo.cross_entropy(torch.nn.Parameter(tensor), torch.tensor(LABELS)) == LOSS
     assert_same(xo.softmax(tensor.T), xo.softmax(X.T))
+    assert_same(xo.softmax(X, scale=tensor[0, 2]), xo.softmax(X, scale=3.0))
     bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
     assert_same(xo.softmax(tensor.bfloat16().T), xo.softmax(X.astype(bfloat16).T))
     with pytest.raises(TypeError, match=r"x is a sparse tensor; pass x\.to_dense"):

@@ -323,6 +323,8 @@ def test_each_task_keeps_to_one_thread(scheduler, monkeypatch):
 def test_on_a_cluster():
     jobs = large_jobs((140, 140))
     expected = compute(jobs)
+    with dask.config.set({"array.rechunk.method": "p2p"}):  # what a cluster picks for large jobs
+        jobs["loss"] = large_jobs((140, 140))["loss"]
     address = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_port": 0}
     http = {"scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
     with (

@@ -135,6 +135,8 @@ def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> t
         # Absent entries may hold NaN, which must not reach the gradient for the scale.
         present = x if where is None else np.where(where, x, np.zeros((), x.dtype))
         return (scale * present).astype(dtype), 1.0, where
+    if hasattr(scale, "__dlpack__"):  # a model's temperature is often a 0-d tensor
+        scale = accept(function, "scale", scale)
     return x, _real_option(function, "scale", scale), where
 
 
