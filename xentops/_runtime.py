@@ -115,5 +115,7 @@ def show_config() -> None:
 
 
 use_target(os.environ.get("XENTOPS_SIMD") or threads.cpu_targets()[0])
-if "OMP_NUM_THREADS" not in os.environ:
+if os.environ.get("OMP_NUM_THREADS"):
+    threads.set_count(min(threads.openmp_count(), MAX_THREADS), is_default=False)
+else:
     threads.set_count(min(threads.get_count(), cpu_quota()), is_default=True)

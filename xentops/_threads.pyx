@@ -5,7 +5,9 @@ The counters below are guarded by the GIL.
 """
 
 from cython.parallel cimport prange, threadid
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 
 cdef extern from "cpu.h" nogil:
@@ -19,9 +21,18 @@ cdef extern from "cpu.h" nogil:
     int omp_get_max_threads()
     int omp_get_num_procs()
     void omp_set_num_threads(int)
+    int team_size  # of the calling thread's OpenMP team
+
+cdef extern from "pthread.h" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t*, const void* attributes, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void** result)
 
 cdef enum:
-    WORK_PER_THREAD = 65536  # less does not pay for waking a thread or releasing the GIL
+    WORK_PER_THREAD = 98304  # less does not pay for using a thread or releasing the GIL
+    WAKING_WORK = 1572864  # less does not pay for waking threads that have gone to sleep
+    SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see _openmp.py
+    MOST_IDLE = 8  # threads that a call may disturb for each one that it uses
     CACHE_LINE = 64
     SMALL_SCRATCH = 131072
 
@@ -33,6 +44,9 @@ cdef bint follow_affinity = True
 cdef int busy_threads = 0
 cdef bint team_started = False
 cdef bint team_lost = False
+# The work of the latest calls that followed each other closely, and when the last one ended.
+cdef Py_ssize_t streak_work = 0
+cdef int64_t streak_end = 0
 # Small calls keep the GIL, so they can all share one buffer.
 cdef char[SMALL_SCRATCH + CACHE_LINE] small_scratch
 
@@ -40,6 +54,10 @@ cdef char[SMALL_SCRATCH + CACHE_LINE] small_scratch
 def cpu_targets():
     """Name the targets that this CPU can run, best first."""
     return ["avx512"] * cpu_has_avx512() + ["avx2"] * cpu_has_avx2() + ["baseline"]
+
+
+def openmp_count():
+    return openmp_default
 
 
 def set_count(int count, bint is_default):
@@ -70,11 +88,48 @@ def after_fork():
     team_lost, busy_threads = team_started, 0
 
 
+cdef inline int64_t now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return <int64_t>time.tv_sec * 1000000000 + time.tv_nsec
+
+
 cdef int threads_for(Py_ssize_t work) noexcept:
     """Threads worth using now; calls from other Python threads keep the ones they have."""
+    global streak_work
     if work < 2 * WORK_PER_THREAD:
         return 1
+    if now() - streak_end > SPIN_NANOSECONDS:
+        streak_work = 0
+    if streak_work + work < WAKING_WORK or work // WORK_PER_THREAD * MOST_IDLE < team_size:
+        return 1
     return max(1, min(work // WORK_PER_THREAD, get_count() - busy_threads))
+
+
+cdef void* do_nothing(void* _argument) noexcept nogil:
+    return NULL
+
+
+cdef bint can_start(int threads) noexcept nogil:
+    """Try it out, since OpenMP ends the process when a memory or process limit refuses a thread."""
+    cdef pthread_t thread
+    if threads <= 0:
+        return True
+    if pthread_create(&thread, NULL, do_nothing, NULL):
+        return False
+    cdef bint others = can_start(threads - 1)
+    pthread_join(thread, NULL)
+    return others
+
+
+cdef int team_for(int shares) noexcept:
+    """Return the size of the team to use. It does not shrink to fit a smaller call, because OpenMP
+    would end the other threads and start them again for the next large one."""
+    global team_size
+    if shares <= 1 or not can_start(shares - team_size):
+        return min(shares, team_size)
+    team_size = max(shares, min(team_size, get_count()))
+    return team_size
 
 
 cdef inline char* aligned(char* memory) noexcept nogil:
@@ -93,7 +148,7 @@ cdef int run(
     Task task, void* job, Py_ssize_t items, Py_ssize_t work, size_t scratch_bytes
 ) except -1:
     """Run `task` over range(items), in one contiguous share per thread."""
-    global busy_threads, team_started
+    global busy_threads, team_started, streak_work, streak_end
     if items == 0:
         return 0
     if work < 2 * WORK_PER_THREAD and scratch_bytes <= SMALL_SCRATCH:
@@ -105,17 +160,19 @@ cdef int run(
     cdef char* scratch = <char*>malloc(shares * spacing)
     if scratch == NULL:
         raise MemoryError(f"cannot allocate {shares * spacing} bytes of workspace")
-    cdef int caller = current_cpu()
+    cdef int caller = current_cpu(), team = team_for(shares)
+    shares = min(shares, team)
     busy_threads += shares
     team_started |= shares > 1
     with nogil:
         if shares == 1:
             run_share(task, job, items, 0, 1, aligned(scratch))
         else:
-            for share in prange(shares, num_threads=shares, schedule="static"):
+            for share in prange(shares, num_threads=team, schedule="static", chunksize=1):
                 if threadid():
                     leave_cpu(caller)
                 run_share(task, job, items, share, shares, aligned(scratch + share * spacing))
     busy_threads -= shares
+    streak_work, streak_end = min(streak_work + work, <Py_ssize_t>WAKING_WORK), now()
     free(scratch)
     return 0

@@ -43,6 +43,8 @@ static inline int current_cpu() { return -1; }
 static inline void leave_cpu(int) {}
 #endif
 
+static thread_local int team_size = 1;
+
 #if defined(_OPENMP)
 #include <omp.h>
 enum { HAS_OPENMP = 1 };

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,6 +81,12 @@ def check_logits(dtype: DType, shape: Shape, bias: Described, where: Described, 
 _cached_rule = cached(_rule)
 
 
+@functools.lru_cache(maxsize=1024)
+def _plain_rule(function: str, ndim: int, dtype: DType, axis: Axis, scale: float) -> Any:
+    """Without bias and where the sizes do not matter, which makes the lookup cheaper."""
+    return _rule(function, (1,) * ndim, dtype, None, None, axis, scale)
+
+
 def _softmax_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) -> Op:
     def infer(x: Any, bias: Any, where: Any, axis: Axis, scale: float) -> Spec:
         dtype, _, _ = _rule(name, x.shape, x.dtype, describe(bias), describe(where), axis, scale)
@@ -93,23 +100,20 @@ def _softmax_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) ->
         scale: float,
         out: Array | None = None,
     ) -> Any:
-        dtype, precision, axes = _cached_rule(
-            name,
-            x.shape,
-            x.dtype,
-            None if bias is None else describe(bias),
-            None if where is None else describe(where),
-            axis,
-            scale,
-        )
+        ndim = x.ndim
+        if bias is where is None:
+            dtype, precision, axes = _plain_rule(name, ndim, x.dtype, axis, scale)
+        else:
+            operands = x.shape, x.dtype, describe(bias), describe(where)
+            dtype, precision, axes = _cached_rule(name, *operands, axis, scale)
         result = out
         if out is not None:
             result = writable_target(name, out, x.shape, dtype, (x, bias), (where,))
         if precision is None:
             z = softmax_numpy.logits(x, bias, where, scale, dtype)
-            return deliver(softmax_numpy.softmax(z, where, class_axes(axis, x.ndim), log), out)
+            return deliver(softmax_numpy.softmax(z, where, class_axes(axis, ndim), log), out)
         result = KERNELS[precision].softmax(x, bias, where, result, dtype, axes, scale, log)
-        return result if out is None and x.ndim else deliver(result, out)
+        return result if out is None and ndim else deliver(result, out)
 
     return Op(name, ("x", "bias", "where"), infer, impl, pullback, in_place=(0,))
 

@@ -1,0 +1,21 @@
+"""Run code in an interpreter of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import xentops
+
+SETTINGS = ("OMP_", "GOMP_", "KMP_", "XENTOPS_SIMD")
+
+
+def run_python(code, check=True, **variables):
+    """Return the finished process. It starts without the settings that xentops reads."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
+    env |= {"PYTHONPATH": str(Path(xentops.__file__).parents[1]), **variables}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0 or not check, result.stderr
+    return result
