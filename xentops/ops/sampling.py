@@ -51,6 +51,7 @@ def _generator(function: str, rng: Any) -> Any:
 def _new_key(function: str, rng: Any) -> Array:
     if rng is None:
         return np.frombuffer(os.urandom(16), FLOAT64)
+    # `random` is the quickest of the methods that give full words with every bit generator.
     return (rng if type(rng) is np.random.Generator else _generator(function, rng)).random(2)
 
 
@@ -69,19 +70,19 @@ KEY = Op(
 
 def _key_for(function: str, rng: Any, lazy: bool) -> Any:
     """Draw a key now, or return a node that draws one at every evaluation."""
-    if not (lazy or tracing.get() or isinstance(rng, Expr)):
+    if not (lazy or tracing.get() or type(rng) is Expr):
         return _new_key(function, rng)
     if rng is not None and not isinstance(rng, Expr):
         rng = np.array(_generator(function, rng))
     return defer(KEY, [rng], {"function": function})
 
 
-def check_chances(function: str, p: Any) -> None:
-    """Check a number or an array of probabilities."""
+def _check_chances(function: str, p: Array) -> None:
+    if p.size == 0 or (p.size == 1 and 0 <= p.item() <= 1):
+        return
     with np.errstate(invalid="ignore"):
-        if np.size(p) == 0 or (np.min(p) >= 0 and np.max(p) <= 1):
+        if p.min() >= 0 and p.max() <= 1:
             return
-        p = np.asarray(p)
         worst = np.unravel_index(p.argmax() if p.min() >= 0 else p.argmin(), p.shape)
     where = f" at {tuple(map(int, worst))}" if p.ndim else ""
     raise ValueError(f"{function}: p must be in [0, 1], got {p[worst]}{where}")
@@ -100,8 +101,8 @@ def _one_chance(function: str, p: Any) -> Any:
         raise ShapeError(f"{function}: p has shape {p.shape}; it must be one number")
     if isinstance(p, Expr):
         return p
-    if not 0 <= float(p) <= 1:
-        check_chances(function, p)
+    p = np.asarray(p)
+    _check_chances(function, p)
     return float(p)
 
 
@@ -189,12 +190,13 @@ def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = Fals
     >>> np.unique(y), np.array_equal(mask, y == 4)
     (array([0., 4.]), True)
     """
-    p = _one_chance("dropout", p)
-    if type(x) is not ndarray:
-        x = accept("dropout", "x", x)
-    _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
+    if not (type(x) is ndarray and type(p) is float and 0 <= p <= 1):
+        x, p = accept("dropout", "x", x), _one_chance("dropout", p)
+    precision, dtype = _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
     key = _key_for("dropout", rng, type(x) is Expr or type(p) is Expr)
     if type(x) is type(key) is ndarray:
+        if x.ndim and not return_mask:
+            return KERNELS[precision].dropout(x, key, None, None, dtype, p, None)
         return _dropout(x, p, key, return_mask)
     return DROPOUT(x, p, key, return_mask=bool(return_mask))
 
@@ -282,25 +284,30 @@ def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
     return Spec(shape, BOOL)
 
 
-def _checked_draw(p: Array, shape: Shape) -> Any:
-    """Check the arguments, and return the kernels that read `p`."""
-    precision = _cached_bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
-    if p.ndim or not 0 <= float(p) <= 1:
-        check_chances("bernoulli", p)
-    return KERNELS[precision]
+def _check_draw(p: Any, shape: Shape) -> str:
+    """Check what is known of the arguments, and name the kernels. A float is taken as checked."""
+    if type(p) is float:
+        return _cached_bernoulli_rule("bernoulli", (), FLOAT64, shape)
+    rule = _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
+    precision = rule("bernoulli", p.shape, p.dtype, shape)
+    if type(p) is ndarray:
+        _check_chances("bernoulli", p)
+    return precision
 
 
-def _draw(kernels: Any, p: Array, key: Array, shape: Shape, place: Place) -> Any:
-    result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
-    if p.size == 1:
-        kernels.bernoulli(None, p.item(), key, result, place)
+def _draw(precision: str, p: Any, key: Array, shape: Shape, place: Place) -> Any:
+    kernels = KERNELS[precision]
+    if type(p) is float or p.size == 1:
+        result = np.empty(shape, BOOL)
+        kernels.bernoulli(None, p if type(p) is float else p.item(), key, result, place)
     else:
+        result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
         kernels.bernoulli(p, 0.0, key, result, place)
     return result if shape else result[()]
 
 
 def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
-    return _draw(_checked_draw(p, shape), p, key, shape, place)
+    return _draw(_check_draw(p, shape), p, key, shape, place)
 
 
 BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
@@ -327,18 +334,15 @@ def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: An
     >>> xo.bernoulli([0.0, 0.3, 1.0], (100_000, 3), rng=0).mean(axis=0).round(2)
     array([0. , 0.3, 1. ])
     """
-    p = np.array(p) if type(p) is float else accept("bernoulli", "p", p)
-    if shape is None:
-        sizes = p.shape
-    else:
-        sizes = sizes_of("bernoulli", shape if np.iterable(shape) else (shape,))
-    if type(p) is not ndarray or is_symbolic(sizes):
-        _bernoulli_rule("bernoulli", p.shape, p.dtype, sizes)
-        if type(p) is ndarray:
-            check_chances("bernoulli", p)
-        key = _key_for("bernoulli", rng, type(p) in (Expr, ndarray))
-    else:
-        kernels = _checked_draw(p, sizes)
-        if type(key := _key_for("bernoulli", rng, False)) is ndarray:
-            return _draw(kernels, p, key, sizes, None)
+    name = "bernoulli"
+    if not (type(p) is float and 0 <= p <= 1):
+        p = accept(name, "p", p)
+    if type(shape) is not tuple:
+        shape = np.shape(p) if shape is None else shape if np.iterable(shape) else (shape,)
+    sizes = sizes_of(name, shape)
+    lazy = type(p) is Expr or (sizes is not shape and is_symbolic(sizes))
+    precision = _check_draw(p, sizes)
+    key = _key_for(name, rng, lazy)
+    if type(key) is ndarray and type(p) in (float, ndarray):
+        return _draw(precision, p, key, sizes, None)
     return BERNOULLI(p, key, shape=sizes)
