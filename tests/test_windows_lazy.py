@@ -1,5 +1,6 @@
 """Pooling, patches and draws in the lazy layer."""
 
+import functools
 import itertools
 import re
 
@@ -89,8 +90,15 @@ def test_provable_errors_come_at_once():
 
 
 def test_value_and_gradient_pool_once():
-    report = xo.explain(xo.value_and_grad(lambda x: xo.max_pool2d(x, 2).sum()), normal(*SHAPE))
-    assert "merge_pools" in str(report)
+    def cost(x):
+        return (xo.max_pool2d(xo.max_pool2d(x, 2), 2) ** 2).sum()
+
+    def pools(f):
+        after = str(xo.explain(f, normal(*SHAPE))).partition("After")[2]
+        return re.findall(r"= max_pool2d\(.*return_indices=(\w+)", after)
+
+    assert pools(xo.value_and_grad(cost)) == ["True", "True"]
+    assert pools(cost) == ["False", "False"]
 
 
 X = np.ones(400)
@@ -99,7 +107,7 @@ X = np.ones(400)
 @pytest.mark.parametrize("rng", [None, 3, np.random.default_rng(3)])
 def test_every_evaluation_draws_afresh(rng):
     calls = [
-        lambda f=xo.jit(lambda x: xo.dropout(x, 0.5, rng=rng)): f(X),
+        functools.partial(xo.jit(lambda x: xo.dropout(x, 0.5, rng=rng)), X),
         xo.jit(lambda: xo.dropout(X, 0.5, rng=rng)),
         xo.jit(lambda: xo.bernoulli(0.5, 400, rng=rng)),
         xo.dropout(xo.lazy(X), 0.5, rng=rng).eval,

@@ -116,7 +116,7 @@ def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[E
     if GRADIENT in ops:
         outputs = differentiate(outputs)
     if rewrite:
-        return rules.merge_losses(run_stage(outputs, "finish", log), log)
+        return rules.merge_losses(rules.share_pools(run_stage(outputs, "finish", log), log), log)
     if GRADIENT in ops:
         return transform(outputs, lambda op: [rules.drop_variable] * (op is VARIABLE), log)
     return list(outputs)

@@ -2,9 +2,9 @@
 #
 # Each value of the result folds a rectangle of the source: the pixels under a window or, for the
 # gradient, the windows over a pixel. So a tile is done in two passes. The pass down folds whole
-# rows into one. The pass across folds along rows, a Stretch of results per vector; it costs more, so
-# it runs on the pooled rows: last, or first for the gradient. Both clip to the source, so padding is
-# never stored, and every layout adds in the same order.
+# rows into one. The pass across folds along rows, a Stretch of results per vector; it costs more,
+# so it runs on the pooled rows: last, or first for the gradient. Both clip to the source, so padding
+# is never stored, and every layout adds in the same order.
 
 cdef enum:
     TAP_GROUP = 16  # longer sums are compensated from group to group

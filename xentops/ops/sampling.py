@@ -193,7 +193,7 @@ def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = Fals
     if not (type(x) is ndarray and type(p) is float and 0 <= p <= 1):
         x, p = accept("dropout", "x", x), _one_chance("dropout", p)
     precision, dtype = _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
-    key = _key_for("dropout", rng, type(x) is Expr or type(p) is Expr)
+    key = _key_for("dropout", rng, type(x) is Expr or type(p) is not float)
     if type(x) is type(key) is ndarray:
         if x.ndim and not return_mask:
             return KERNELS[precision].dropout(x, key, None, None, dtype, p, None)
@@ -288,7 +288,9 @@ def _check_draw(p: Any, shape: Shape) -> str:
     """Check what is known of the arguments, and name the kernels. A float is taken as checked."""
     if type(p) is float:
         return _cached_bernoulli_rule("bernoulli", (), FLOAT64, shape)
-    rule = _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
+    rule = (
+        _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
+    )
     precision = rule("bernoulli", p.shape, p.dtype, shape)
     if type(p) is ndarray:
         _check_chances("bernoulli", p)

@@ -39,7 +39,11 @@ def window_maker(make: Callable[..., Window]) -> Callable[..., Window]:
     remembered = cached(checked)
 
     def window(function: str, kernel: Any, stride: Any, padding: Any, last: Any) -> Window:
-        if type(kernel) is type(padding) is int and type(stride) in _SIMPLE and type(last) in _SIMPLE:
+        if (
+            type(kernel) is type(padding) is int
+            and type(stride) in _SIMPLE
+            and type(last) in _SIMPLE
+        ):
             return remembered(function, kernel, stride, padding, last)
         for option in (kernel, stride, padding, last):
             # The cache tells 2 from 2.0, but not (2, 2) from (2.0, 2.0).

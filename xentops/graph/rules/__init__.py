@@ -3,5 +3,15 @@
 from . import algebra, linear, loss, products, softmax
 from .algebra import drop_variable
 from .merging import merge_losses
+from .pooling import share_pools
 
-__all__ = ["algebra", "drop_variable", "linear", "loss", "merge_losses", "products", "softmax"]
+__all__ = [
+    "algebra",
+    "drop_variable",
+    "linear",
+    "loss",
+    "merge_losses",
+    "products",
+    "share_pools",
+    "softmax",
+]
