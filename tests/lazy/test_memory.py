@@ -27,7 +27,7 @@ def loss(x):
 
 @pytest.mark.parametrize(("f", "buffers"), [(chain, 1), (right_leaning_sum, 2), (loss, 1)])
 def test_peak_memory(f, buffers):
-    x, run = normal(300, 1000), xo.jit(f)
+    x, run = normal(600, 1000), xo.jit(f)
     run(x)
     tracemalloc.start()
     run(x)

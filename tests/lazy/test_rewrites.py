@@ -50,7 +50,7 @@ CASES = {
         "x * 0; 0 - x; 1 / x; (x > 0) * 1; x[0] * np.ones((1, 1)); x.astype('f') * np.ones(1)",
     ),
     "drop_same_cast": (None, None),
-    "power_to_square": ("x ** 2", "2 ** x; (x > 0) ** 2.0"),
+    "power_to_square": ("x ** 2", "2 ** x; np.power(x > 0, 2.0)"),
     "cancel_signs": ("-(-x); x + -t; x - -t; -1 * x", "-x - t; x + -(t > 0).astype('B')"),
     "reciprocal_to_division": (
         "np.exp(x) * (1 / total(np.exp(x)))",
