@@ -143,7 +143,7 @@ CASES = {
         "; xo.cross_entropy(x, R, reduction='sum', ignore_index=0) / 3",
     ),
     "drop_upstream_broadcast": (
-        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=np.broadcast_to(t.max(), 3))[1]",
+        "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=np.full_like(t[0], 2))[1]",
         "xo.cross_entropy_and_grad(x, R, reduction='none', upstream=t[0])[1]",
     ),
     "merge_losses": (
