@@ -23,6 +23,15 @@ HANDLERS: dict[Any, Callable[..., Any]] = {}
 _REDUCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 
 
+def call_traced(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `f`, refusing to evaluate any lazy value meanwhile."""
+    token = tracing.set(True)
+    try:
+        return f(*args, **kwargs)
+    finally:
+        tracing.reset(token)
+
+
 def handles(*functions: Any) -> Callable[[_Function], _Function]:
     """Register the decorated function as what `functions` do to lazy values."""
 
@@ -172,7 +181,10 @@ class ArrayMethods:
         return self.eval()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        advice = "drop np.asarray or np.array, and index a NumPy array as xentops.lazy(a)[index]"
+        advice = (
+            "drop np.asarray or np.array, take SciPy's softmax and logsumexp from xentops.special, "
+            "and for a NumPy array a write xentops.lazy(a)[index] and xentops.lazy(a).dot(x)"
+        )
         return np.asarray(self._value("conversion to a NumPy array", advice), dtype)
 
     def __float__(self) -> float:
@@ -182,7 +194,10 @@ class ArrayMethods:
         return int(self._value("int()", "use .astype(int), or close over a number"))
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("bool() of a lazy value is not known yet; choose with np.where")
+        raise TypeError(
+            "bool() of a lazy value is not known yet; choose with np.where. "
+            "If this is np.arange of a named size, pass like= any lazy value"
+        )
 
     def __index__(self) -> NoReturn:
         raise TypeError(

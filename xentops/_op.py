@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._array_methods import ArrayMethods, tracing
-from ._arrays import as_array, named_error
+from ._arrays import Array, as_array, named_error
 from .shape import Check, Shape, ShapeError, Symbolic, is_symbolic, pending_checks
 
 
@@ -112,6 +112,16 @@ class Op:
 def is_dask(value: object) -> bool:
     """Recognise a Dask array without importing Dask."""
     return type(value).__module__.startswith("dask.array")
+
+
+def held_array(name: str, value: Any) -> Array:
+    """Convert what a graph or a plan is to read. A Dask array would be loaded whole."""
+    if is_dask(value):
+        raise TypeError(
+            f"{name} is a Dask array, which lazy code cannot take; "
+            "call .compute() on it, or run the lazy code inside map_blocks"
+        )
+    return as_array(name, value)
 
 
 class Origin(NamedTuple):
@@ -301,7 +311,7 @@ def as_expr(value: Any) -> Expr:
     elif isinstance(value, (list, tuple)) and _holds_lazy(value):
         node = np.stack([as_expr(item) for item in value])
     else:
-        array = as_array("an operand", value)
+        array = held_array("an operand", value)
         if array.nbytes <= SMALL_BYTES:
             array = array.copy("K")
         node = Expr(CONSTANT, (), {"array": array}, array_spec(array))

@@ -125,6 +125,8 @@ def reduce_shape(shape: Shape, axes: Sequence[int], keepdims: bool = False) -> S
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """Return the shape that NumPy broadcasts `shapes` to."""
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
     result: list[Size] = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for i, size in enumerate(shape, len(result) - len(shape)):

@@ -235,3 +235,16 @@ def test_names_stay_text():
     svg = subprocess.run(["dot", "-Tsvg"], input=source, text=True, capture_output=True, check=True)
     assert svg.stdout.count('class="node"') == 4
     assert "\\N&lt;b&gt;&amp;amp; {x}" in svg.stdout
+
+
+def test_traced_functions_travel_to_other_processes():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    f = xo.jit(xo.grad(lambda x: x**3))
+    assert f(2.0) == cloudpickle.loads(cloudpickle.dumps(f))(2.0) == 12
+
+
+def test_a_dask_array_is_refused_rather_than_loaded():
+    chunked = pytest.importorskip("dask.array").ones(4)
+    for call in xo.lazy, xo.jit(np.sum), xo.grad(np.sum), xo.lazy(np.ones(4)).__add__:
+        with pytest.raises(TypeError, match="map_blocks"):
+            call(chunked)

@@ -96,3 +96,10 @@ def test_memory_that_a_custom_op_keeps_or_returns_is_left_alone():
     lookup = xo.custom_op(lambda x: kept.append(x) or table, lambda shape: shape)
     result = xo.jit(lambda x: (lookup(y := x + 1) * 2) + y * 3)(np.zeros(3))
     assert (result.tolist(), kept[0].tolist(), table.tolist()) == ([5] * 3, [1] * 3, [1] * 3)
+
+
+def test_a_row_picked_by_a_number_is_not_a_view():
+    x = np.ones((3, 3))
+    for i in 1, np.int64(1):
+        assert_same(xo.jit(lambda x, i: x[i] * 2 + x[i - 1] * 3)(x, i), np.full(3, 5.0))
+    assert (x == 1).all()

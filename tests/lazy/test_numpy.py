@@ -162,3 +162,33 @@ def test_augmented_assignment_rebinds():
         return z * x
 
     assert_same(compiled(f, [normal(3)])(normal(3)), (normal(3) - 1) * normal(3))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("axis", [0, 2, (0, 2), None, ()])
+def test_large_sums(target, dtype, axis):
+    x = normal(40, 9, 5).astype(dtype)
+    special = x.copy()
+    special[0, 0, 0], special[1, 1, 1], special[2, 2, 2] = np.inf, -np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        for a in (
+            x,
+            x.T,
+            x[::-1],
+            np.broadcast_to(x[0], x.shape),
+            special,
+            abs(special[:2]).repeat(20, 0),
+        ):
+            assert_same(xo.jit(lambda x: x.sum(axis))(a), a.sum(axis))
+
+
+def test_a_bad_row_in_an_update_raises():
+    with pytest.raises(IndexError, match="4611686018427387904"):
+        xo.lazy(np.zeros((3, 4))).at[np.array([2**62])].add(1).eval()
+
+
+def test_an_array_from_a_named_size_points_to_like():
+    n = xo.placeholder("x", ("n",)).shape[0]
+    for make in np.arange, lambda n: np.zeros((n, 2)), np.eye, range:
+        with pytest.raises(TypeError, match="like="):
+            make(n)

@@ -61,13 +61,15 @@ CASES = {
         "np.exp(np.broadcast_to(x[0], (3, 3)))",
         "np.broadcast_to(x[0], (3, 3)) @ t",
     ),
+    "limit_to_clip": ("np.maximum(x, 0); np.minimum(t.mean(), x)", "np.maximum(x, t[0])"),
     "normalize_axis": ("xo.logsumexp(x, -1, keepdims=True)", "xo.softmax(x, 1)"),
     "fuse_softmax": (
         "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0)"
         "; np.exp(x) / np.exp(x).sum(1)[:, None]"
         "; (np.exp(x).T / np.exp(x).sum(1)).T; np.exp(x) * total(np.exp(x)) ** -1",
         "np.exp(x) / np.exp(x).sum(1); np.exp(x) / total(np.exp(t)); np.exp(x) / total(np.exp(x)).T"
-        "; np.exp(x).T / np.exp(x).sum(0); soft(x + 0j)",
+        "; np.exp(x).T / np.exp(x).sum(0); soft(x + 0j)"
+        "; np.exp(x * x) / np.exp(x * x).sum(0, int)",
     ),
     "fuse_logsumexp": (
         "lse(x); np.log(np.exp(x).sum()); np.log(np.exp(x).mean(0))"
@@ -84,7 +86,7 @@ CASES = {
         "np.log(soft(x) + 1); np.exp(soft(x))",
     ),
     "drop_max_shift": (
-        "soft(x - top(x)); logp(x - x.max()); xo.cross_entropy(x - top(x), [1, 1, 0])",
+        "soft((x - top(x)) / 2); logp(x - x.max()); xo.cross_entropy(x - top(x), [1, 1, 0])",
         "soft(x - x.max(1)); soft(x - top(x, 0)); xo.cross_entropy(x - top(x), R, z_loss=1.0)"
         "; xo.cross_entropy(x - top(x), R, softcap=1.0)",
     ),
@@ -248,6 +250,7 @@ def test_nan_survives_the_identities():
     x = np.array([np.nan, np.inf, 1.0])
     with np.errstate(invalid="ignore"):
         assert_like_numpy(lambda x: x * 0 + (x - x) + x / x, x)
+        assert_like_numpy(lambda x: np.stack([np.maximum(x, 2), np.minimum(x, np.nan)]), x)
 
 
 @pytest.mark.parametrize("rewrite", [True, False])

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from .._array_methods import call_traced
 from .._op import (
     GRADIENT,
     RESULT,
@@ -77,7 +78,7 @@ def checked_gradients(caller: str, cost: Expr, wrt: Sequence[Expr]) -> tuple[Exp
 
 def differentiate(outputs: Sequence[Expr]) -> list[Expr]:
     """Replace every gradient mark by its backward pass, inner ones first."""
-    return transform(outputs, lambda op: [_backward] * (op is GRADIENT), [])
+    return call_traced(transform, outputs, lambda op: [_backward] * (op is GRADIENT), [])
 
 
 def _dependents(cost: Expr, wrt: Sequence[Expr]) -> dict[Expr, None]:

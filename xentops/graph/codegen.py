@@ -57,6 +57,8 @@ class _Writer:
         return name
 
     def name(self, x: Expr) -> str:
+        if x not in self._locals and "array" not in x.params:
+            raise TypeError(f"a pullback closes over the traced value {x!r}; make it an input")
         return self._locals.get(x) or self.refer(x.params["array"])
 
     def _argument(self, x: Expr | None, takes_scalars: bool) -> str:
@@ -97,7 +99,7 @@ class _Writer:
             x, copied = next(outputs)
             if not x.ndim:
                 return f"{self.name(x)}[()]"
-            return f"{self.refer(np.array)}({self.name(x)})" if copied else self.name(x)
+            return f"{self.name(x)}.copy('A')" if copied else self.name(x)
 
         def container(kind: type, keys: Any, children: list[str]) -> str:
             items = "".join(f"{child}, " for child in children)

@@ -9,8 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from .._array_methods import handles, tracing
-from .._arrays import Array, as_array
-from .._op import CONSTANT, LAZY, PLACEHOLDER, Expr, Op, Spec, array_spec, as_expr, defer
+from .._arrays import Array
+from .._op import (
+    CONSTANT,
+    LAZY,
+    PLACEHOLDER,
+    Expr,
+    Op,
+    Spec,
+    array_spec,
+    as_expr,
+    defer,
+    held_array,
+)
 from ..ops.basics.elementwise import astype
 from ..shape import Shape, ShapeError, as_shape, same_shape, size_name, substitute
 from . import trees
@@ -34,7 +45,7 @@ def lazy(array: ArrayLike) -> Expr:
     """
     if isinstance(array, Expr):
         return array
-    held = as_array("lazy: array", array)
+    held = held_array("lazy: array", array)
     return Expr(LAZY, (), {"array": held}, array_spec(held))
 
 
@@ -70,7 +81,7 @@ def placeholder(name: str, shape: Any, dtype: DTypeLike = np.float64) -> Expr:
 def convert(leaf: Expr, value: Any) -> Array:
     """Return a placeholder's value in its dtype, unless that would change the value's meaning."""
     name, dtype = leaf.params["name"], leaf.dtype
-    array = as_array(name, value)
+    array = held_array(name, value)
     if array.dtype == dtype:
         return array
     whole = dtype.kind in "iu" and array.dtype.kind in "iu"

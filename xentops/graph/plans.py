@@ -33,6 +33,9 @@ class PlanCache(dict[Hashable, Any]):
     LIMIT = 128
     _lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlanCache, ()  # generated code does not travel; it is quick to make again
+
     def add(self, key: Hashable, plan: Any) -> Any:
         with self._lock:
             if len(self) >= self.LIMIT:

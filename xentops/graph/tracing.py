@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._array_methods import tracing
+from .. import _array_methods  # by module, so that cloudpickle does not meet its ContextVar
+from .._array_methods import call_traced
 from .._op import PLACEHOLDER, Expr, array_spec, as_expr, variable
 from . import trees
 from .autodiff import checked_gradients
@@ -16,14 +17,6 @@ from .functions import evaluate, lazy
 from .plans import PlanCache, make_plan
 
 _Function = Callable[..., Any]
-
-
-def _call_traced(f: _Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    token = tracing.set(True)
-    try:
-        return f(*args, **kwargs)
-    finally:
-        tracing.reset(token)
 
 
 def trace(
@@ -41,7 +34,8 @@ def trace(
         return node
 
     outputs: list[Any] = []
-    outline = trees.flatten(_call_traced(f, *trees.unflatten(arguments, stand_in)), outputs)
+    args, kwargs = trees.unflatten(arguments, stand_in)
+    outline = trees.flatten(call_traced(f, *args, **kwargs), outputs)
     return parameters, [as_expr(x) for x in outputs], outline
 
 
@@ -67,7 +61,7 @@ def jit(f: _Function) -> _Function:
 
     @functools.wraps(f)
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        if tracing.get():
+        if _array_methods.tracing.get():
             return f(*args, **kwargs)
         leaves: list[Any] = []
         key = flatten((args, kwargs) if kwargs else args, leaves), not kwargs
@@ -149,7 +143,7 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
             return wrt[-1]
 
         traced = dict(zip(chosen, trees.unflatten(outline, stand_in), strict=True))
-        cost = _call_traced(f, [traced.get(i, a) for i, a in enumerate(args)], kwargs)
+        cost = call_traced(f, *[traced.get(i, a) for i, a in enumerate(args)], **kwargs)
         if not isinstance(cost, (Expr, float, np.ndarray, np.generic)):
             raise TypeError(f"{caller}: f must return a float scalar, got {type(cost).__name__}")
         cost = as_expr(cost)
@@ -158,7 +152,7 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
         result: Any = tuple(by_position[i % len(args)] for i in numbers)
         result = result if several else result[0]
         result = result if caller == "grad" else (cost, result)
-        if tracing.get() or _holds_lazy((args, kwargs)):
+        if _array_methods.tracing.get() or _holds_lazy((args, kwargs)):
             return result
         outputs: list[Expr] = []
         return evaluate(outputs, trees.flatten(result, outputs), {})

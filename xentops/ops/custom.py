@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, as_array
-from .._op import Expr, Op, Spec, as_expr, defer, is_floating, is_weak
+from .._arrays import Array
+from .._op import Expr, Op, Spec, as_expr, defer, held_array, is_floating, is_weak
 from ..shape import ShapeError, Symbolic, as_shape, broadcasts_to
 
 
@@ -49,7 +49,7 @@ def custom_op(
         return Spec(as_shape(shape(*[x.shape for x in inputs])), _float_dtype(inputs))
 
     def run(spec: Spec, *arrays: Array) -> Array:
-        result = as_array(f"{name}: the result", forward(*map(_read_only, arrays)))
+        result = held_array(f"{name}: the result", forward(*map(_read_only, arrays)))
         if result.shape != spec.shape:
             raise ShapeError(
                 f"{name}: the result has shape {result.shape}, but {spec.shape} was declared"
@@ -85,7 +85,7 @@ def custom_op(
     @functools.wraps(forward)
     def call(*args: Any) -> Any:
         lazy = any(type(a) in (Expr, Symbolic) for a in args)
-        inputs = [as_expr(a) if lazy else as_array(f"{name}: an argument", a) for a in args]
+        inputs = [as_expr(a) if lazy else held_array(f"{name}: an argument", a) for a in args]
         # A Python float takes the arrays' precision, as in NumPy.
         weak = [is_weak(a) and x.dtype.kind == "f" for a, x in zip(args, inputs, strict=True)]
         dtype = _float_dtype([x for x, yields in zip(inputs, weak, strict=True) if not yields])

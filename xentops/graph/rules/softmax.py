@@ -73,7 +73,8 @@ def fuse_softmax(node: Expr) -> Any:
     flipped = e.op is TRANSPOSE and e.ndim == 2 and total.ndim == 1
     if flipped:
         e, total = e.inputs[0], total[:, None]
-    if is_exp(e) and (summed := aligned_reduction(total, SUM, e)) is not None:
+    summed = aligned_reduction(total, SUM, e) if is_exp(e) else None
+    if summed is not None and is_kernel_float(summed):
         result = softmax(exponent(e), axis_param(axes_of(summed)))
         return result.T if flipped else result
     return None
@@ -85,7 +86,12 @@ def fuse_logsumexp(node: Expr) -> Any:
     total, count = unreshaped(node.inputs[0]), 1
     if total.op is DIVIDE:
         total, count = unreshaped(total.inputs[0]), number(total.inputs[1])
-    if total.op is not SUM or count is None or not 0 < count < math.inf:
+    if (
+        total.op is not SUM
+        or not is_kernel_float(total)
+        or count is None
+        or not 0 < count < math.inf
+    ):
         return None
     (terms,) = total.inputs
     for e, weights in either_order(terms) if terms.op is MULTIPLY else [(terms, None)]:
@@ -134,7 +140,7 @@ def _unshifted(z: Expr, axes: Axes) -> tuple[Expr, Expr] | None:
     return None
 
 
-@rewrite(SOFTMAX, LOG_SOFTMAX, CROSS_ENTROPY, stage="stabilize")
+@rewrite(SOFTMAX, LOG_SOFTMAX, CROSS_ENTROPY)
 def drop_max_shift(node: Expr) -> Any:
     """softmax(x - max(x)) -> softmax(x), and the same for log_softmax and cross_entropy."""
     z, options = node.inputs[0], node.params.get("options")

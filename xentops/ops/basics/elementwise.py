@@ -105,6 +105,7 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
 
 ADD, SUBTRACT, NEGATIVE = map(ufunc_op, (np.add, np.subtract, np.negative))
 MULTIPLY, DIVIDE, RECIPROCAL = map(ufunc_op, (np.multiply, np.divide, np.reciprocal))
+MAXIMUM, MINIMUM = map(ufunc_op, (np.maximum, np.minimum))
 EXP, LOG, POWER = map(ufunc_op, (np.exp, np.log, np.power))
 
 
@@ -218,6 +219,10 @@ def where(condition: Any, *branches: Any) -> Expr:
     x, y = map(_operand, branches)
     dtype = result_type(x, y)
     return defer(WHERE, (astype(condition, bool), astype(x, dtype), astype(y, dtype)), {})
+
+
+# Made only after differentiation, so it needs no pullback.
+CLIP = Op("clip", ("x", "min", "max"), lambda x, *limits: x.spec, np.ndarray.clip, in_place=(0,))
 
 
 def _if_larger(g: Expr, a: Expr, b: Expr) -> Expr:

@@ -185,7 +185,14 @@ def _infer_scatter(x: Expr, y: Expr, *arrays: Expr, index: Index) -> Spec:
 def _scatter_add(x: Array, y: Array, *arrays: Array, index: Index, out: Any = None) -> Array:
     out = x.copy() if out is None else out
     key = _numpy_key(index, arrays)
-    if arrays:
+    whole_rows = len(index) > 1 and index == (ARRAY,) + (Slice(),) * (len(index) - 1)
+    if whole_rows and out.flags.c_contiguous and out.size:
+        # An embedding's gradient. Only with one flat index does `add.at` take its quick loop.
+        width, rows = out[0].size, np.arange(len(out))[arrays[0]]
+        flat = rows[..., None] * width + np.arange(width)
+        values = np.broadcast_to(y, rows.shape + out.shape[1:])
+        np.add.at(out.reshape(-1), flat.ravel(), values.ravel())
+    elif arrays:
         np.add.at(out, key, y)
     else:
         out[key] += y

@@ -23,6 +23,7 @@ from ...shape import (
     pad_shape,
     reduce_shape,
 )
+from .._common import sum_to_shape
 from .elementwise import astype, where
 from .layout import broadcast_to, one_axis, reshape
 
@@ -53,6 +54,14 @@ def _reduction(name: str, ufunc: np.ufunc, gradient: Callable[..., Expr] | None 
     return Op(name, ("x",), infer, lambda x, axes, dtype: ufunc.reduce(x, axes, dtype), pullback)
 
 
+def _prepare_sum(x: Spec, axes: Axes, dtype: np.dtype[Any]) -> Callable[..., Any]:
+    """NumPy's loop is up to 40 times slower than the kernel where the last axis is short."""
+    if not (x.dtype == dtype and dtype.char in "fd" and element_count(x.shape) >= 1024):
+        return lambda array: np.add.reduce(array, axes, dtype)
+    kept, shape = reduce_shape(x.shape, axes, keepdims=True), reduce_shape(x.shape, axes)
+    return lambda array: sum_to_shape(array, kept).reshape(shape)
+
+
 def _extreme_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
     """Share the upstream among the entries that tie."""
     winners = (x == y) | (x != x)
@@ -70,6 +79,7 @@ def _product_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
 
 
 SUM = _reduction("sum", np.add, lambda g, y, x, axes: broadcast_to(g, x.shape))
+SUM.prepare = _prepare_sum
 PROD = _reduction("prod", np.multiply, _product_gradient)
 MAX = _reduction("max", np.maximum, _extreme_gradient)
 MIN = _reduction("min", np.minimum, _extreme_gradient)
