@@ -5,6 +5,15 @@ import numpy as np
 import xentops as xo
 
 FUNCTIONS = ["softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_and_grad"]
+OPTIONS = ["scale", "bias", "where"]
+LOSS_OPTIONS = [
+    "label_smoothing",
+    "sample_weight",
+    "class_weight",
+    "ignore_index",
+    "softcap",
+    "z_loss",
+]
 # Each is a shape and its class axis.
 SHAPES = [
     ((10,), 0),
