@@ -2,7 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/kernels/*)
+KERNEL_TESTS := accuracy aliasing hostile_values loss memory sampling softmax windows
+PROFILE = quick
 
+.PHONY: stress sanitize arm
 .PHONY: demo test lint peers asv-check clean
 
 demo: .venv/built .venv/extra-demo
@@ -10,6 +13,26 @@ demo: .venv/built .venv/extra-demo
 
 test: .venv/built .venv/extra-test
 	$(BIN)/python -m pytest $(ARGS)
+
+stress: PROFILE = long
+stress: .venv/built .venv/extra-test
+	$(BIN)/python -m pytest -m stress $(ARGS)
+	$(BIN)/python -m pytest -m hypothesis --hypothesis-profile=$(PROFILE) $(ARGS)
+
+sanitize: copy-sanitize .venv/extra-test .venv/build-tools
+	cd build/$@ && PYTHON=$(abspath $(BIN))/python $(CURDIR)/.ci/$@ \
+		--hypothesis-profile=$(PROFILE) $(ARGS)
+
+arm: copy-arm .venv/build-tools
+	cd build/$@ && PYTHON=$(abspath $(BIN))/python $(CURDIR)/.ci/$@ \
+		--hypothesis-profile=$(PROFILE) $(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
+
+# Special builds work in a copy, so that their modules never end up in the checkout.
+copy-%:
+	mkdir -p build/$*/xentops
+	cd build/$* && rm -rf tests docs examples && find xentops -name '*.py' -delete
+	tar -c --exclude='*.so' --exclude=__pycache__ *.md *.py *.toml docs examples licenses tests \
+		xentops | tar -x -C build/$*
 
 lint: .venv/extra-lint
 	$(BIN)/ruff check
@@ -26,6 +49,12 @@ $(BIN)/python:
 # An editable install: only the kernels need building again after a change.
 .venv/built: $(KERNEL_SOURCES) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/build-tools: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c "import tomllib; \
+	print(*tomllib.load(open('$<', 'rb'))['build-system']['requires'], sep='\n')" > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
 	touch $@
 
 # Read from pyproject.toml, since asking pip for an extra would build the kernels again.

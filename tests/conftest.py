@@ -6,6 +6,7 @@ from xentops import _runtime
 
 QUIET = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", max_examples=120, derandomize=True, **QUIET)
+settings.register_profile("medium", max_examples=500, print_blob=True, **QUIET)
 settings.register_profile("long", max_examples=3000, print_blob=True, **QUIET)
 settings.load_profile("quick")
 

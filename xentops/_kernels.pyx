@@ -12,7 +12,7 @@ from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, 
 from libc.stdlib cimport free, llabs, malloc
 from libc.string cimport memcpy
 
-from xentops._threads cimport run, threads_for
+from xentops._threads cimport fence, run, threads_for
 
 cnp.import_array()
 

@@ -5,3 +5,7 @@ cdef int threads_for(Py_ssize_t work) noexcept
 cdef int run(
     Task task, void* job, Py_ssize_t items, Py_ssize_t work, size_t scratch_bytes
 ) except -1
+
+cdef extern from "sanitizer.h" nogil:
+    enum: SANITIZED
+    void fence(void* start, size_t bytes)  # until the memory is freed

@@ -151,7 +151,7 @@ cdef int run(
     global busy_threads, team_started, streak_work, streak_end
     if items == 0:
         return 0
-    if work < 2 * WORK_PER_THREAD and scratch_bytes <= SMALL_SCRATCH:
+    if work < 2 * WORK_PER_THREAD and scratch_bytes <= SMALL_SCRATCH and not SANITIZED:
         run_share(task, job, items, 0, 1, aligned(small_scratch))
         return 0
 
@@ -160,6 +160,8 @@ cdef int run(
     cdef char* scratch = <char*>malloc(shares * spacing)
     if scratch == NULL:
         raise MemoryError(f"cannot allocate {shares * spacing} bytes of workspace")
+    for share in range(shares):
+        fence(aligned(scratch + share * spacing) + scratch_bytes, CACHE_LINE)
     cdef int caller = current_cpu(), team = team_for(shares)
     shares = min(shares, team)
     busy_threads += shares

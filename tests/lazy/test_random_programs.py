@@ -1,16 +1,17 @@
 """Seeded random programs agree with NumPy in values, shapes, dtypes and errors."""
 
-import os
 import random
 
 import numpy as np
 import pytest
+from hypothesis import settings
 
 import xentops as xo
 
 from .helpers import assert_gradients, assert_same, compiled
 
-BATCHES = int(os.environ.get("XENTOPS_PROGRAM_BATCHES", "12"))
+pytestmark = pytest.mark.hypothesis  # the longer profiles run more programs
+BATCHES = settings().max_examples // 10
 
 # a and b are earlier values, i and j axes, k a keepdims flag, c a number, y labels, s a slice.
 STEPS = """

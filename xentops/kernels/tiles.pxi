@@ -99,6 +99,7 @@ cdef void begin_work(Work* work, const Plan* plan, real* memory) noexcept nogil:
     for i in range(<int>BUFFERS):
         work.buffers[i] = memory + i * buffer_size(plan)
         work.loaded[i].source = NULL
+        fence(work.buffers[i] + buffer_size(plan) - 4 * LANES, 4 * sizeof(Vec))
 
 
 cdef void enter_group(Work* work, Py_ssize_t group) noexcept nogil:
