@@ -82,6 +82,9 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
+    def __deepcopy__(self, memo: object) -> Op:
+        return self  # ops are told apart by identity
+
     def __call__(self, *inputs: Any, out: Any = None, **params: Any) -> Any:
         """Compute now, or build a node or a Dask graph if an input is one."""
         arrays = []
@@ -311,7 +314,7 @@ def as_expr(value: Any) -> Expr:
     elif isinstance(value, (list, tuple)) and _holds_lazy(value):
         node = np.stack([as_expr(item) for item in value])
     else:
-        array = held_array("an operand", value)
+        array = held_array("operand", value)
         if array.nbytes <= SMALL_BYTES:
             array = array.copy("K")
         node = Expr(CONSTANT, (), {"array": array}, array_spec(array))

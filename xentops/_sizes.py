@@ -13,15 +13,35 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from numbers import Integral
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 Size: TypeAlias = "int | Symbolic"
 
 
-class _Atom(NamedTuple):
-    text: str
-    compute: Callable[..., Size] | None = None  # None for a name
-    args: tuple[Size, ...] = ()
+_LONGEST_TEXT = 200
+
+
+class _Atom:
+    """A name, or `compute` applied to `args`. Its text identifies it."""
+
+    __slots__ = ("args", "compute", "spelled_out", "text")
+
+    def __init__(
+        self, text: str, compute: Callable[..., Size] | None = None, args: tuple[Size, ...] = ()
+    ) -> None:
+        # Nesting can double the text at each level, so a long one goes by a digest.
+        self.spelled_out = not compute or len(text) <= _LONGEST_TEXT
+        if not self.spelled_out:
+            import hashlib
+
+            text = f"size_{hashlib.sha256(text.encode()).hexdigest()[:20]}"
+        self.text, self.compute, self.args = text, compute, args
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.text == other.text and self.compute is other.compute
 
 
 _Monomial: TypeAlias = tuple[_Atom, ...]
@@ -217,24 +237,21 @@ def broadcast_parts(size: Size) -> tuple[Size, ...]:
     return atom.args if atom and atom.compute is broadcast_size and not offset else (size,)
 
 
-def substitute(value: Any, bound: Mapping[str, int]) -> Any:
+def substitute(value: Any, bound: Mapping[str, int], memo: dict[Any, Any] | None = None) -> Any:
     """Put numbers for the names in a size, or in nested tuples that hold sizes.
 
-    Raises KeyError for a name that is not bound.
+    Raises KeyError for a name that is not bound. Calls with the same `bound` may share a `memo`.
     """
+    memo = {} if memo is None else memo
     if isinstance(value, tuple):
-        items = [substitute(item, bound) for item in value]
+        items = [substitute(item, bound, memo) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     if not isinstance(value, Symbolic):
         return value
-    return sum(
-        coefficient
-        * math.prod(
-            atom.compute(*substitute(atom.args, bound)) if atom.compute else bound[atom.text]
-            for atom in monomial
-        )
-        for monomial, coefficient in value.terms
-    )
+    for atom in [atom for monomial, _ in value.terms for atom in monomial if atom not in memo]:
+        args = substitute(atom.args, bound, memo)
+        memo[atom] = atom.compute(*args) if atom.compute else bound[atom.text]
+    return sum(c * math.prod(memo[atom] for atom in monomial) for monomial, c in value.terms)
 
 
 def is_symbolic(value: object) -> bool:
@@ -248,7 +265,7 @@ def bounds(size: Size) -> tuple[float, float]:
     if isinstance(size, int):
         return size, size
     kinks = [(m[0], c) for m, c in size.terms if len(m) == 1 and m[0].compute is _positive_part]
-    if 0 < len(kinks) <= 3:  # each one doubles the work
+    if 0 < len(kinks) <= 3 and kinks[0][0].spelled_out:  # each one doubles the work
         atom, coefficient = kinks[0]
         flat = size - _polynomial([((atom,), coefficient)])
         lows, highs = zip(bounds(flat), bounds(flat + coefficient * atom.args[0]), strict=True)

@@ -190,13 +190,15 @@ class Slice(NamedTuple):
         >>> xo.shape.Slice(1, None).length(xo.shape.as_size("n"))
         max(n - 1, 0)
         """
-
-        def clamp(end: Size | None, default: Size) -> Size:
-            if end is None:
-                return default
-            # Going backwards, an end names the gap after its position.
-            gap = _sizes.wrap(end, size) + int(self.step < 0)
-            return minimum(maximum(gap, 0), size)
-
-        low, high = (self.start, self.stop) if self.step > 0 else (self.stop, self.start)
-        return ceil_div(maximum(clamp(high, size) - clamp(low, 0), 0), abs(self.step))
+        if not is_symbolic((size, *self)):
+            return len(range(size)[slice(*self)])  # type: ignore[index]
+        start, stop, step = self
+        if step < 0:  # the same count as going forwards through the reversed axis
+            start, stop = (end if end is None else -1 - end for end in (start, stop))
+        start, step = start or 0, abs(step)
+        if type(start) is int and start >= 0 and (stop is None or (type(stop) is int and stop < 0)):
+            span = size + (stop or 0) - start  # trimming both ends needs no clamping
+        else:
+            high = size if stop is None else minimum(_sizes.wrap(stop, size), size)
+            span = high - maximum(_sizes.wrap(start, size), 0)
+        return maximum(ceil_div(span, step), 0)

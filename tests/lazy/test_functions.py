@@ -1,6 +1,7 @@
 """function, eval, jit, grad, custom_op and explain."""
 
 import collections
+import copy
 import gc
 import shutil
 import subprocess
@@ -248,3 +249,17 @@ def test_a_dask_array_is_refused_rather_than_loaded():
     for call in xo.lazy, xo.jit(np.sum), xo.grad(np.sum), xo.lazy(np.ones(4)).__add__:
         with pytest.raises(TypeError, match="map_blocks"):
             call(chunked)
+
+
+def test_a_traced_python_int_does_not_wrap_around():
+    add = xo.jit(lambda x, c: x + c)
+    assert_same(add(np.uint8([1]), 200), np.uint8([201]))
+    with pytest.raises(OverflowError):
+        add(np.uint8([1]), 300)
+
+
+def test_a_deep_copy_has_arrays_of_its_own():
+    a = np.ones(2)
+    copied = copy.deepcopy(xo.lazy(a) + 1)
+    a += 1
+    assert_same(copied.eval(), [2.0, 2.0])

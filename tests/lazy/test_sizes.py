@@ -96,3 +96,26 @@ def test_sizes_as_values():
     assert_same(np.arange(1, n, 2, like=x).eval(x=np.ones((4, 2))), [1, 3])
     with pytest.raises(TypeError, match="like="):
         np.arange(len(x))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda v: v[1:] + v[:-1],
+        lambda v: np.concatenate([v[1::2], v[::2]]),
+        lambda v: np.concatenate([v[v.shape[0] // 3 :], v[-2:250]]),
+        lambda v: np.concatenate([v[-5:-1], v[3:]]),
+    ],
+)
+def test_deeply_nested_sizes_stay_cheap(step):
+    lazy, eager = xo.placeholder("x", ("n",)), normal(400)
+    for _ in range(60):
+        lazy, eager = step(lazy), step(eager)
+    assert_same(lazy.eval(x=normal(400)), eager)
+
+
+def test_a_stencil_needs_no_checks():
+    x = xo.placeholder("x", ("n",))
+    stencil = x[2:] - 2 * x[1:-1] + x[:-2]
+    assert stencil.shape == (shape.maximum(N - 2, 0),)
+    assert not xo.explain(stencil).checks

@@ -45,7 +45,7 @@ def lazy(array: ArrayLike) -> Expr:
     """
     if isinstance(array, Expr):
         return array
-    held = held_array("lazy: array", array)
+    held = held_array("array", array)
     return Expr(LAZY, (), {"array": held}, array_spec(held))
 
 
@@ -75,7 +75,7 @@ def placeholder(name: str, shape: Any, dtype: DTypeLike = np.float64) -> Expr:
         raise TypeError(f"placeholder: shape must hold ints and names, got {shape!r}") from None
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ShapeError(f"placeholder: shape {shape} has a negative size; name an unknown one")
-    return Expr(PLACEHOLDER, (), {"name": name}, Spec(sizes, np.dtype(dtype).newbyteorder("=")))
+    return Expr(PLACEHOLDER, (), {"name": name}, Spec(sizes, array_spec(np.empty(0, dtype)).dtype))
 
 
 def convert(leaf: Expr, value: Any) -> Array:

@@ -116,7 +116,8 @@ class Schedule:
         copies = zip(self.outputs, self.copied, strict=True)
         totals.append(live + sum(_bytes(x.spec) for x, copied in copies if copied))
         large: dict[str, int] = defaultdict(lambda: 10**6)
-        return max(totals, key=lambda total: substitute(total, large))
+        memo: dict[Any, Any] = {}
+        return max(totals, key=lambda total: substitute(total, large, memo))
 
 
 def _bytes(spec: Spec) -> Any:

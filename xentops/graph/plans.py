@@ -72,6 +72,7 @@ def bind(
     nodes = topological(outputs)
     wrt = {x for node in nodes if node.op is GRADIENT for x in node.inputs[1:]}
     new: dict[Any, Any] = {None: None}
+    memo: dict[Any, Any] = {}
     for node in nodes:
         inputs = tuple([new[x] for x in node.inputs])
         if node in given:
@@ -81,32 +82,35 @@ def bind(
         elif node.op is VARIABLE and node not in wrt:
             copy = inputs[0]
         elif sizes or (sizes is not None and is_symbolic(tuple(node.params.values()))):
-            copy = _with_sizes(node, inputs, sizes)
+            copy = _with_sizes(node, inputs, sizes, memo)
         else:
             copy = node.with_inputs(inputs)
         new[node] = variable(copy) if node in wrt and node.op is not VARIABLE else copy
     return [new[x] for x in outputs]
 
 
-def _with_sizes(node: Expr, inputs: tuple[Any, ...], sizes: Mapping[str, int]) -> Expr:
+def _with_sizes(
+    node: Expr, inputs: tuple[Any, ...], sizes: Mapping[str, int], memo: dict[Any, Any]
+) -> Expr:
     def refuse(problem: object) -> ShapeError:
         error = ShapeError(f"{node.op.name}: {problem}")
         node.origin.blame(error)
         return error
 
     try:
-        params = {key: substitute(value, sizes) for key, value in node.params.items()}
+        params = {key: substitute(value, sizes, memo) for key, value in node.params.items()}
     except KeyError as name:
         raise refuse(f"no input gives the size {name}") from None
     if node.op.infer is NotImplemented:
-        return Expr(node.op, inputs, params, substitute(node.spec, sizes), node.origin)
+        return Expr(node.op, inputs, params, substitute(node.spec, sizes, memo), node.origin)
     # The shape rule runs again, so a mismatch reads as it would have without names.
     with inheriting(node.origin):
         copy = defer(node.op, inputs, params)
     for check in node.checks:
-        if substitute(check, sizes).verdict() is False:
+        if substitute(check, sizes, memo).verdict() is False:
             values = ", ".join(f"{name} = {size}" for name, size in sizes.items())
             raise refuse(f"the shapes fit only if {check}, but {values}")
+    substitute(node.shape, sizes, memo)  # in this order, deeply nested sizes need no recursion
     return copy if type(node.spec) is Spec else copy[0].inputs[0]
 
 

@@ -46,7 +46,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
     if isinstance(tree, _STATIC_TYPES):
         return STATIC, kind, tree
     if hasattr(tree, "__array__") or kind is np.random.Generator:
-        return flatten(held_array("an argument", tree), leaves)
+        return flatten(held_array("argument", tree), leaves)
     raise TypeError(
         f"a traced function takes and returns arrays, numbers, and tuples, lists and dicts of "
         f"them; got {kind.__name__}, so pass its arrays instead, or close over it"

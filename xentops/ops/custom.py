@@ -85,7 +85,7 @@ def custom_op(
     @functools.wraps(forward)
     def call(*args: Any) -> Any:
         lazy = any(type(a) in (Expr, Symbolic) for a in args)
-        inputs = [as_expr(a) if lazy else held_array(f"{name}: an argument", a) for a in args]
+        inputs = [as_expr(a) if lazy else held_array("argument", a) for a in args]
         # A Python float takes the arrays' precision, as in NumPy.
         weak = [is_weak(a) and x.dtype.kind == "f" for a, x in zip(args, inputs, strict=True)]
         dtype = _float_dtype([x for x, yields in zip(inputs, weak, strict=True) if not yields])

@@ -158,6 +158,10 @@ ASTYPE: Op = Op(
 )
 
 
+# A Python int that the dtype cannot hold raises, as in NumPy.
+_FIT_INTEGER = Op("astype", ("x",), ASTYPE.infer, lambda x, dtype: np.array(x.item(), dtype))
+
+
 @handles("astype", getattr(np, "astype", "astype"))
 def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Expr:
     """Return `x` as a node of exactly this dtype."""
@@ -169,7 +173,8 @@ def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) ->
         return x
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast {x.dtype} to {dtype} by the rule {casting!r}")
-    return defer(ASTYPE, (x,), {"dtype": dtype})
+    narrows = x.weak and x.dtype != dtype and x.dtype.kind == "i" and dtype.kind in "iu"
+    return defer(_FIT_INTEGER if narrows else ASTYPE, (x,), {"dtype": dtype})
 
 
 @handles(np.result_type)
