@@ -191,7 +191,7 @@ class Slice(NamedTuple):
         max(n - 1, 0)
         """
         if not is_symbolic((size, *self)):
-            return len(range(size)[slice(*self)])  # type: ignore[index]
+            return len(range(size)[slice(*self)])
         start, stop, step = self
         if step < 0:  # the same count as going forwards through the reversed axis
             start, stop = (end if end is None else -1 - end for end in (start, stop))
