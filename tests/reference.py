@@ -57,8 +57,10 @@ def cross_entropy(
     label_smoothing=0.0,
     ignore_index=None,
     z_loss=0.0,
+    gradient=False,
     **options,
 ):
+    """With `gradient`, also return that of the loss's sum for z = scale * x + bias."""
     x, labels = np.asarray(x), np.asarray(labels)
     axis %= x.ndim
     along = [-1 if i == axis else 1 for i in range(x.ndim)]
@@ -80,12 +82,24 @@ def cross_entropy(
     logp = log_softmax(x, axis, **options)
     terms = np.where((targets == 0) & (logp == -np.inf), 0, -targets * logp)
     losses = terms.sum(axis, keepdims=True)
+    mass = targets.sum(axis, keepdims=True)
     if z_loss:
-        losses = losses + z_loss * logsumexp(x, axis, keepdims=True, **options) ** 2
-    losses = np.where(weight == 0, 0, weight * losses)
-    if reduction == "none":
-        return np.squeeze(losses, axis)
+        lse = logsumexp(x, axis, keepdims=True, **options)
+        losses, mass = losses + z_loss * lse**2, mass + 2 * z_loss * lse
+    row_weight = weight
     if class_weight is not None:
-        weight = weight * (per_class * labels).sum(axis, keepdims=True)
-    divisor = {"sum": 1, "mean": weight.sum(), "mean_nonzero": np.count_nonzero(weight)}[reduction]
-    return losses.sum() / divisor if divisor else WIDE(0)
+        row_weight = weight * (per_class * labels).sum(axis, keepdims=True)
+        weight = np.where((row_weight == 0) & np.isnan(losses), 0, weight)
+    losses = np.where(weight == 0, 0, weight * losses)
+    divisors = {"mean": row_weight.sum(), "mean_nonzero": np.count_nonzero(row_weight)}
+    divisor = WIDE(divisors.get(reduction, 1))
+    loss = losses.sum() / divisor if divisor else WIDE(0)
+    if reduction == "none":
+        loss = np.squeeze(losses, axis)
+    if not gradient:
+        return loss
+    dz = (mass * np.exp(logp) - targets) * weight / divisor
+    if (softcap := options.get("softcap")) is not None:
+        slope = 1 - (logits(x, **options) / softcap) ** 2
+        dz = dz * slope
+    return loss, np.where(inside & (weight != 0) & (divisor != 0), dz, 0)

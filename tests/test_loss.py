@@ -231,6 +231,21 @@ def test_a_label_outside_where_costs_infinity():
     check([0, 0], 1, INF, [0, 0], where=False)
 
 
+def test_nan_reaches_the_gradient_of_capped_logits():
+    check([-1e4, NAN], 0, NAN, [NAN, NAN], softcap=4.0)
+
+
+@pytest.mark.parametrize("rows", [2, 8, 17, 32, 40])
+def test_a_sum_of_losses_overflows_to_infinity(rows):
+    x = np.tile(np.float32([0, -3e38]), (rows, 1))
+    assert xo.cross_entropy(x, np.ones(rows, int), reduction="sum") > 3e38
+
+
+def test_absent_entries_have_no_gradient_whatever_the_weight():
+    options = {"sample_weight": NAN, "reduction": "sum", "where": [True, True, False]}
+    check([0, 0, 0], 0, NAN, [NAN, NAN, 0], **options)
+
+
 def test_z_loss_that_cancels_the_probabilities_in_the_gradient():
     check([-0.5, -INF], 0, 0.25, [-1, 0], z_loss=1.0)
 

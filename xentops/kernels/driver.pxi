@@ -12,7 +12,7 @@ cdef struct Stats:
     Vec max
     Sum top  # weight of the entries equal to the maximum
     Sum below  # exp(z - max) of the others, lifted; for linear kernels, their plain sum
-    Vec picked  # z at the index label
+    Vec picked  # z at the index label; for a weighted logsumexp, the largest |b|
     Targets labels
     Targets smoothing
     Sum inside  # entries that `where` keeps

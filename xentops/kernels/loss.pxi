@@ -121,7 +121,7 @@ cdef void finish_loss(Job* job, Work* work, Stats* stats, bint report) noexcept 
             # A z-loss can cancel U exactly, and the label's share of it must still exist.
             mass = select(mass == 0.0, own_mass * 1e-18, mass)
             factor = times_unless_zero(weight, load(upstream + g * LANES))
-            irregular |= any_lane(not_finite(gap + log_s + mass) | (inside == 0.0))
+            irregular |= any_lane(not_finite(gap + log_s + mass + factor) | (inside == 0.0))
             set_rows(work, A, g, mass)
             set_rows(work, B, g, rest)
             set_rows(work, C, g, times_unless_zero(factor, Vec(1.0) / (top + below + log_s * 0.0)))
@@ -165,6 +165,10 @@ cdef inline Vec dense_gradient(Inputs tiles, Py_ssize_t at, RowValues* row) noex
     return ((load(tiles.z + at) * unlift(LIFT) * row.a - t) - t * row.b) * row.c
 
 
+cdef inline Vec times_slope(Inputs tiles, Py_ssize_t at, RowValues* _row) noexcept nogil:
+    return load(tiles.z + at) * load(tiles.u + at)
+
+
 cdef inline Vec zero_weightless(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
     return select(row.c == 0.0, Vec(0.0), load(tiles.z + at))
 
@@ -187,7 +191,7 @@ cdef void write_loss(Job* job, Work* work) noexcept nogil:
     if final:
         return
     if job.softcap != 0:
-        multiply_tile(work, tiles.z, tiles.z, work.buffers[<int>SLOPE])
+        map_tile(work, times_slope, inputs(tiles.z, work.buffers[<int>SLOPE], NULL), False)
     if work.irregular:
         map_tile(work, zero_weightless, tiles, False)
     if work.irregular or job.softcap != 0:

@@ -143,8 +143,8 @@ cdef inline void accumulate(Sum* s, Vec term) noexcept nogil:
 
 
 cdef inline Vec total(Sum s) noexcept nogil:
-    """An infinite value makes the error NaN, which must not replace it."""
-    return add_where(s.error == s.error, s.value, s.error)
+    """An infinite value makes the error NaN or infinite, which must not spoil it."""
+    return add_where(s.error - s.error == 0.0, s.value, s.error)
 
 
 cdef double pairwise_sum(const double* values, Py_ssize_t n) noexcept nogil:

@@ -99,11 +99,18 @@ cdef inline Vec weighted_exp_term(
     return z
 
 
+cdef inline Vec magnitude(void* _how, Vec x, Py_ssize_t _at) noexcept nogil:
+    return absolute(x)
+
+
 cdef void measure_weighted_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef const real* b = read_tile(work, PARTNER)
     cdef Py_ssize_t g
     if has(&job.plan, WHERE):
         fill_outside(work, load_tile(work, PARTNER, 0.0), read_tile(work, WHERE), 0.0)
+    max_strips(work, magnitude, NULL, b, work.tile.strip_step, 0.0)
+    for g in range(work.row_vectors):
+        stats[g].picked = per_row(work, work.first, g, True)
     cdef real* z = measure_max(job, work, b, stats)
     sum_strips(work, weighted_exp_term, inputs(z, b, NULL), False, True)
     for g in range(work.row_vectors):
@@ -112,6 +119,7 @@ cdef void measure_weighted_sum(Job* job, Work* work, Stats* stats) noexcept nogi
 
 
 cdef void merge_weighted_sum(Job* _job, Stats* stats, Stats* later) noexcept nogil:
+    stats.picked = larger(stats.picked, later.picked)
     merge_exp_sums(stats, later, 0)
 
 
@@ -122,6 +130,13 @@ cdef enum:
 cdef struct WeightedJob:
     Job job
     bint doubtful
+
+
+cdef inline Mask is_doubtful(Stats* stats, Vec size) noexcept nogil:
+    """Tell whether the sum may have overflowed, or is so small that underflowed terms count."""
+    cdef Vec heaviest = stats.picked
+    cdef Mask small = size < larger(heaviest, Vec(1.0)) * by_precision(1e-24, 1e-280)
+    return (small & (stats.max > -largest())) | (heaviest > by_precision(1e26, 1e296))
 
 
 cdef void finish_logsumexp(Job* job, Work* work, Stats* stats, bint report) noexcept nogil:
@@ -137,9 +152,7 @@ cdef void finish_logsumexp(Job* job, Work* work, Stats* stats, bint report) noex
             sign = select(whole < 0.0, Vec(-1.0), select(whole > 0.0, Vec(1.0), whole))
             top, below = top * sign, below * sign
             if weighted:
-                whole = absolute(whole)
-                doubtful = (whole < by_precision(1e-24, 1e-280)) | (whole == INFINITY)
-                doubtful = doubtful & (absolute(stats[g].max) < largest())
+                doubtful = is_doubtful(stats + g, absolute(whole))
                 if any_lane(doubtful):
                     sign = select(doubtful, Vec(DOUBTFUL), sign)
                     (<WeightedJob*>job).doubtful = True

@@ -174,6 +174,10 @@ def _overlap(a: Array, b: Array) -> bool:
     return np.may_share_memory(a, b, 10_000)  # type: ignore[arg-type]
 
 
+def _repeats(array: Array) -> bool:
+    return any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
+
+
 def writable_target(
     function: str,
     out: Any,
@@ -184,8 +188,9 @@ def writable_target(
 ) -> Array:
     """Check `out`, and return the array that the kernel should write.
 
-    That is `out` itself unless it is unaligned, byte-swapped or overlaps an input; pass both to
-    `deliver`. `out` may be exactly one of `in_step`, whose values are read before they are written.
+    That is `out` itself unless it is unaligned, byte-swapped, broadcast or overlaps an input; pass
+    both to `deliver`. `out` may be exactly one of `in_step`, whose values are read before they are
+    written.
     """
     if type(out) is not np.ndarray and (not isinstance(out, np.ndarray) or is_masked(out)):
         raise TypeError(f"{function}: out must be a NumPy array, got {type(out).__name__}")
@@ -197,7 +202,7 @@ def writable_target(
     flags = out.flags
     if not flags.writeable:
         raise ValueError(f"{function}: out is read-only; pass a writable array")
-    safe = native and flags.aligned
+    safe = native and flags.aligned and (flags.forc or not _repeats(out))
     for array in in_step:
         if array is not None and array is not out and _overlap(out, array):
             safe = safe and _same_view(out, array)

@@ -87,11 +87,17 @@ def cancelling_logsumexp(z: Array, b: Array) -> tuple[Array, Array]:
     z, b = np.take_along_axis(z, order, 1), np.take_along_axis(b, order, 1)
     starts = np.ones(z.shape, bool)
     starts[:, 1:] = z[:, 1:] != z[:, :-1]
-    weights = np.zeros_like(z)
-    shrink = np.where(np.abs(b).max(axis=1, keepdims=True) > np.float64(1e280), 2.0**-40, 1.0)
-    weights[starts] = np.add.reduceat((b * shrink).ravel(), np.flatnonzero(starts))
+    weights, shrunk = np.zeros_like(z), np.zeros_like(z)
+    b, first = b.astype(z.dtype).ravel(), np.flatnonzero(starts)
+    weights[starts], shrunk[starts] = np.add.reduceat([b, b * 2.0**-40], first, axis=1)
+    overflowed = ~np.isfinite(weights)
+    weights[overflowed] = shrunk[overflowed]
     weights[z == -np.inf] = 0
+    infinite = (z == np.inf) & (b.reshape(z.shape) != 0)
+    cancelled = infinite.any(axis=1) & ~np.any(weights, axis=1, where=z == np.inf)
+    weights[cancelled] = np.nan  # inf - inf
     # Measured from the largest entry that is left, so that a large z keeps the weights' digits.
     peak = np.max(z, axis=1, keepdims=True, where=weights != 0, initial=np.finfo(z.dtype).min)
-    result, sign = logsumexp((z - peak) + np.log(np.abs(weights)), np.sign(weights), (1,))
-    return (peak + result - np.log(shrink))[:, 0], sign[:, 0]
+    exponents = np.where(z == peak, 0, z - peak) + np.log(np.abs(weights))
+    result, sign = logsumexp(exponents + overflowed * np.log(2.0**40), np.sign(weights), (1,))
+    return (peak + result)[:, 0], sign[:, 0]
