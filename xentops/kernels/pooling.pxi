@@ -3,8 +3,8 @@
 # Each value of the result folds a rectangle of the source: the pixels under a window or, for the
 # gradient, the windows over a pixel. So a tile is done in two passes. The pass down folds whole
 # rows into one. The pass across folds along rows, a Stretch of results per vector; it costs more,
-# so it runs on the pooled rows: last, or first for the gradient. Both clip to the source, so padding
-# is never stored, and every layout adds in the same order.
+# so it runs on the pooled rows: last, or first for the gradient. Both clip to the source, so
+# padding is never stored, and every layout adds in the same order.
 
 cdef enum:
     TAP_GROUP = 16  # longer sums are compensated from group to group
@@ -597,6 +597,10 @@ cdef int run_pooling(
     unpack_slides(geometry, &job.down, &job.across)
     if run_global_pooling(kind, source, result, indices, &job.down, &job.across):
         return 0
+    if job.across.size == job.across.count == 1 < job.down.size:  # a column is quicker as a row
+        job.down, job.across = job.across, job.down
+        source, result = source.swapaxes(2, 3), result.swapaxes(2, 3)
+        indices = None if indices is None else indices.swapaxes(2, 3)
     job.even_divisors = has_even_divisors(&job, &job.down) and has_even_divisors(&job, &job.across)
     job.fetch = kind != FOLD_SHARES and size >= in_reals(POOL_FETCH_BYTES)
     cdef Planes planes = arrange_planes(source, result, indices)
