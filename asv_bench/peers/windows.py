@@ -201,19 +201,15 @@ def jax_call(case):
 
 
 def floor_call(case):
-    """Write new arrays of the results' size, on threads, and read the input once."""
+    """Read the inputs' bytes once and fill new arrays of the results' size, on threads."""
     import torch
 
-    source = torch.from_numpy(make_input(case.function, **case.settings)[1])
+    given = make_input(case.function, **case.settings)[1]
+    extra = {"max_pool2d_grad": 8, "dropout_grad": 1}.get(case.function, 0)  # indices or a mask
+    source = torch.ones(given.size * (given.itemsize + extra) // 4 * (case.function != "bernoulli"))
     results = make_call(case.function, **case.settings)()
-    sizes = [r.nbytes for r in (results if isinstance(results, tuple) else [results])]
-
-    def touch():
-        for size in sizes:
-            torch.from_numpy(np.empty(size // 4, np.float32)).fill_(1)
-        return case.function == "bernoulli" or source.sum()
-
-    return touch
+    sizes = [r.nbytes // 4 for r in (results if isinstance(results, tuple) else [results])]
+    return lambda: (source.sum(), [torch.from_numpy(np.empty(n, "f")).fill_(1) for n in sizes])
 
 
 LIBRARIES = {

@@ -52,6 +52,12 @@ cdef inline char* box_origin(const Strided* view, const Box* box) noexcept nogil
     return data
 
 
+cdef inline char* address(
+    char* data, const Py_ssize_t* strides, Py_ssize_t i, Py_ssize_t j, Py_ssize_t k
+) noexcept nogil:
+    return data + i * strides[0] + j * strides[1] + k * strides[2]
+
+
 cdef inline Py_ssize_t volume(const Py_ssize_t* size) noexcept nogil:
     return size[0] * size[1] * size[2] * size[3]
 
@@ -137,7 +143,7 @@ cdef inline void each_run(
     cdef char* values
     for i in range(runs.size[0]):
         for j in range(runs.size[1]):
-            data = runs.data + i * runs.strides[0] + j * runs.strides[1]
+            data = address(runs.data, runs.strides, i, j, 0)
             values = <char*>buffer + (i * runs.pitches[0] + j * runs.pitches[1]) * itemsize
             for k in range(count):
                 move(data + k * apart, runs.code, stride, values + k * pitch * itemsize, n)

@@ -193,10 +193,7 @@ cdef void add_block_in_lanes(
     for image in range(1 if by_image else box.size[0]):
         for row in range(box.size[1]):
             pixels = first_window(job, block, scratch, image, row)
-            patch = <real*>(
-                box_origin(&job.patches, box)
-                + image * job.patches.strides[0] + row * job.patches.strides[1]
-            )
+            patch = <real*>address(box_origin(&job.patches, box), job.patches.strides, image, row, 0)
             for window in range(box.size[2]):
                 for at from 0 <= at < fetched by 64 // sizeof(real):
                     prefetch(patch + 4 * apart + at)

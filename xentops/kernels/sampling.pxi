@@ -101,8 +101,7 @@ cdef void draw_mask(
     for i in range(runs.size[0]):
         for j in range(runs.size[1]):
             for k in range(runs.size[2]):
-                position = <size_t>runs.data + i * runs.strides[0] + j * runs.strides[1]
-                position += k * runs.strides[2]
+                position = <size_t>address(runs.data, runs.strides, i, j, k)
                 for at in range(runs.size[3] // n):  # one pass, but for a column of a larger draw
                     words = draw_words(job.key, position + at * runs.strides[3], n, buffer)
                     if chances == NULL:

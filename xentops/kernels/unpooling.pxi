@@ -132,8 +132,8 @@ cdef bint scatter_tile(
             ):
                 continue
             for column in range(size[2]):
-                run.dy = address(dy, plane, row, column)
-                run.indices = address(indices, plane, row, column)
+                run.dy = address(dy.data, dy.strides, plane, row, column)
+                run.indices = address(indices.data, indices.strides, plane, row, column)
                 if not usual:
                     missed |= scatter_run(run, dy.code, indices.code, to, inner, next_plane[along])
                 elif along == 2:
@@ -143,12 +143,6 @@ cdef bint scatter_tile(
                         run, native_type(), cnp.NPY_INT64, to, inner, next_plane[along]
                     )
     return missed
-
-
-cdef inline char* address(
-    const Strided* view, Py_ssize_t i, Py_ssize_t j, Py_ssize_t k
-) noexcept nogil:
-    return view.data + i * view.strides[0] + j * view.strides[1] + k * view.strides[2]
 
 
 cdef void unpool_tiles(void* data, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil:
