@@ -188,12 +188,13 @@ cdef void add_block_in_lanes(
     cdef Py_ssize_t apart = in_reals(job.patches.strides[2]), stride = job.across.stride * LANES
     # The CPU does not fetch ahead by itself for a part of each patch.
     cdef Py_ssize_t fetched = 0 if by_image or lanes == job.taps.shape[1] else lanes * taps
+    cdef char* origin = box_origin(&job.patches, box)
     cdef real* pixels
     cdef const real* patch
     for image in range(1 if by_image else box.size[0]):
         for row in range(box.size[1]):
             pixels = first_window(job, block, scratch, image, row)
-            patch = <real*>address(box_origin(&job.patches, box), job.patches.strides, image, row, 0)
+            patch = <real*>address(origin, job.patches.strides, image, row, 0)
             for window in range(box.size[2]):
                 for at from 0 <= at < fetched by 64 // sizeof(real):
                     prefetch(patch + 4 * apart + at)
