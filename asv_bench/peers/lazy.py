@@ -1,9 +1,14 @@
 """Value and gradient of hand-written models beside jitted JAX, PyTensor and eager PyTorch.
 
-JAX and PyTensor get the same formulas. PyTorch, which would not fuse them, gets its own fused
-cross_entropy. Every library has its inputs in its own array type. A first call traces and
-compiles a new function in a process that has already made one.
+Every library gets the same formulas, and its inputs in its own array type. "PyTorch fused" is the
+model rewritten by hand with addmm and cross_entropy. A first call traces and compiles a new
+function in a process that has already made one.
 """
+
+import functools
+import time
+
+import numpy as np
 
 import xentops as xo
 
@@ -19,7 +24,16 @@ CASES = [
 CASES.append(Case("first call", CASES[0].label, CASES[0].settings))
 
 
+@functools.cache
+def warm_up_blas():
+    """A new process's BLAS threads can share one CPU until the scheduler has seen them busy."""
+    matrix, end = np.ones((500, 500)), time.perf_counter() + 1.5
+    while time.perf_counter() < end:
+        matrix @ matrix
+
+
 def xentops_call(case):
+    warm_up_blas()
     args, model = make_arguments(**case.settings), MODELS[case.settings["model"]]
     if case.function == "first call":
         return lambda: xo.jit(xo.value_and_grad(model))(*args)
@@ -57,7 +71,7 @@ def pytensor_call(case):
     return lambda: run(*arrays)
 
 
-def torch_call(case):
+def torch_call(case, fused=False):
     import torch
 
     if case.function == "first call":
@@ -68,8 +82,13 @@ def torch_call(case):
 
     def run():
         *hidden, w, b = params
-        h = torch.relu(torch.addmm(hidden[1], x, hidden[0])) if hidden else x
-        loss = torch.nn.functional.cross_entropy(torch.addmm(b, h, w), y)
+        if fused:
+            h = torch.relu(torch.addmm(hidden[1], x, hidden[0])) if hidden else x
+            loss = torch.nn.functional.cross_entropy(torch.addmm(b, h, w), y)
+        else:
+            z = (torch.relu(x @ hidden[0] + hidden[1]) if hidden else x) @ w + b
+            e = torch.exp(z - z.amax(1, keepdim=True))
+            loss = -torch.log((e / e.sum(1, keepdim=True))[torch.arange(len(y)), y]).mean()
         return loss, torch.autograd.grad(loss, params)
 
     return run
@@ -79,6 +98,7 @@ def floor_call(case):
     """The two matrix products that softmax regression needs."""
     if case.function != "softmax regression":
         return None
+    warm_up_blas()
     (w, _), x, _ = make_arguments(**case.settings)
     return lambda: x.T @ (x @ w)
 
@@ -88,6 +108,7 @@ LIBRARIES = {
     "JAX": jax_call,
     "PyTensor": pytensor_call,
     "PyTorch": torch_call,
+    "PyTorch fused": functools.partial(torch_call, fused=True),
     "floor": floor_call,
 }
 
