@@ -9,8 +9,9 @@ from numpy.testing import assert_array_equal
 import xentops as xo
 from xentops import _runtime
 
-from . import reference
+from . import reference, reference_windows
 from .strategies import DTYPES, any_layout, broadcastable, generators, random_shape
+from .test_windows import random_case, scrambled
 
 INF, NAN = np.inf, np.nan
 THREADED = 400_000  # values that wake the threads in either precision
@@ -207,3 +208,29 @@ def test_loss_and_gradient(everywhere, rng):
         assert_agrees(actual, loss, 4, overflow)
         if scale:  # 0 times the gradient of a NaN row may be either
             assert_agrees(gradient, dz * scale, size)
+
+
+def test_the_numpy_path_does_not_warn():
+    assert np.isnan(xo.softmax(np.longdouble([INF, 0]), bias=[-INF, 0])).all()
+
+
+@given(rng=generators)
+def test_sums_over_windows_keep_nan_and_infinity_in_place(everywhere, rng):
+    dtype = DTYPES[rng.integers(6)]
+
+    def check(name, given_shape, *args, **options):
+        values = rng.standard_normal(given_shape)
+        for special in (INF, -INF, NAN):
+            values[rng.random(given_shape) < rng.choice([0, 2 / values.size, 0.02])] = special
+        values = scrambled(values.astype(dtype), rng)
+        expected = getattr(reference_windows, name.replace("2d", ""))(values, *args, **options)
+        for actual in everywhere(getattr(xo, name), values, *args, **options):
+            assert_agrees(actual, expected, 20)
+        return expected.shape
+
+    shape, (*window, ceil_mode) = random_case(rng, pooling=True)
+    options = {"ceil_mode": ceil_mode, "count_include_pad": rng.random() < 0.5}
+    pooled = check("avg_pool2d", shape, *window, **options)
+    check("avg_pool2d_grad", pooled, shape, *window, **options)
+    shape, window = random_case(rng, pooling=False)
+    check("col2im", check("im2col", shape, *window), shape, *window)

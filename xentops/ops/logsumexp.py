@@ -118,8 +118,8 @@ def _redo_doubtful(
         x, bias, where, b = (
             a if a is None else a[None][rows].reshape(len(rows[0]), -1) for a in views
         )
+        z = softmax_numpy.logits(x, bias, where, scale, np.float64)  # type: ignore[arg-type]
         with np.errstate(all="ignore"):
-            z = softmax_numpy.logits(x, bias, where, scale, np.float64)  # type: ignore[arg-type]
             result[rows], sign[rows] = softmax_numpy.cancelling_logsumexp(z, b)  # type: ignore[arg-type]
 
 

@@ -14,6 +14,7 @@ from .._arrays import Array
 Axes = tuple[int, ...]
 
 
+@np.errstate(all="ignore")
 def logits(x: Array, bias: Array | None, where: Any, scale: float, dtype: Any) -> Array:
     """Return z as a new array, with -inf for absent entries."""
     z = x.astype(dtype)
