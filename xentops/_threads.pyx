@@ -19,7 +19,7 @@ cdef extern from "cpu.h" nogil:
     unsigned enter_kernel_mode()
     void restore_mode(unsigned)
     int omp_get_max_threads()
-    int omp_get_num_procs()
+    int usable_cpus()
     void omp_set_num_threads(int)
     int team_size  # of the calling thread's OpenMP team
 
@@ -72,7 +72,7 @@ cpdef int get_count() noexcept:
         return 1
     if limit != openmp_default:  # changed by threadpoolctl
         count = min(count, limit)
-    return min(count, omp_get_num_procs()) if follow_affinity and count > 1 else count
+    return min(count, usable_cpus()) if follow_affinity and count > 1 else count
 
 
 def limit_calling_thread(int limit):

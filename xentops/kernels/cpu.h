@@ -54,3 +54,13 @@ static inline int omp_get_max_threads() { return 1; }
 static inline int omp_get_num_procs() { return 1; }
 static inline void omp_set_num_threads(int) {}
 #endif
+
+static inline int usable_cpus() {
+#if defined(__linux__) && defined(KMP_VERSION_MAJOR)
+    // Clang's runtime counts them once, and would miss a later change of affinity.
+    cpu_set_t allowed;
+    if (!omp_get_proc_bind() && !sched_getaffinity(0, sizeof allowed, &allowed))
+        return CPU_COUNT(&allowed);
+#endif
+    return omp_get_num_procs();
+}
