@@ -33,10 +33,16 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
     if kind is ndarray:
         leaves.append(tree)
         return ARRAY, tree.shape, tree.dtype
-    if isinstance(tree, (tuple, list)):
-        return kind, None, tuple([flatten(child, leaves) for child in tree])
-    if isinstance(tree, dict):
-        return kind, tuple(tree), tuple([flatten(child, leaves) for child in tree.values()])
+    if kind is tuple or isinstance(tree, (tuple, list, dict)):
+        keys = tuple(tree) if kind is not tuple and isinstance(tree, dict) else None
+        children = []
+        for child in tree if keys is None else tree.values():
+            if type(child) is ndarray:  # as above, without the call that a small step would feel
+                leaves.append(child)
+                children.append((ARRAY, child.shape, child.dtype))
+            else:
+                children.append(flatten(child, leaves))
+        return kind, keys, tuple(children)
     if kind in (float, int, complex):
         leaves.append(np.array(tree, kind))
         return NUMBER, kind, leaves[-1].dtype

@@ -191,6 +191,30 @@ def _impl(
     return plan.loss_dtype.type(loss) if losses is None else deliver(losses, None), *results
 
 
+def _prepare(*specs: Any, options: LossOptions, wrt: tuple[str, ...]) -> Any:
+    """Spare a plan's training step the checks that its shapes and buffers have already passed."""
+    required, described = (*specs[0], *specs[1]), tuple(map(describe, specs[2:]))
+    plan = cached_loss_rule(_function_name(wrt), *required, described, options, wrt)
+    with_bias = wrt == ("logits", "bias") and options.scale == 1 and plan.dtype == plan.loss_dtype
+    if (
+        options.reduction == "none"
+        or options.return_argmax
+        or not (with_bias or wrt == ("logits",))
+    ):
+        return functools.partial(_impl, options=options, wrt=wrt)
+    scalar, dtype = plan.loss_dtype.type, plan.dtype
+
+    def run(logits: Array, labels: Array, *optional: Any, out: Any = None) -> tuple[Any, ...]:
+        sample_weight, class_weight, bias, where, upstream = optional
+        if out is None or out.dtype is not dtype:
+            out = KERNELS[plan.precision].new_like(logits, dtype)
+        rows = Rows(plan, labels, sample_weight, class_weight, upstream)
+        loss = scalar(rows.run(logits, bias, where, out, options.scale))
+        return (loss, out, sum_to_shape(out, bias.shape)) if with_bias else (loss, out)
+
+    return run
+
+
 def _pullback(
     inputs: Sequence[Any],
     _outputs: Sequence[Any],
@@ -215,6 +239,7 @@ CROSS_ENTROPY = Op(
     _infer,
     _impl,
     _pullback,
+    prepare=_prepare,
     in_place=(0,),
     out_result=lambda options, wrt: 1 + wrt.index("logits") if "logits" in wrt else None,
 )
