@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from .._op import (
     GRADIENT,
@@ -25,6 +28,7 @@ from .rewriting import Fired, run_stage, transform
 from .walk import topological
 
 Plan: TypeAlias = Callable[..., Any]
+_LARGEST_HEAP_BLOCK = 31 << 20
 
 
 class PlanCache(dict[Hashable, Any]):
@@ -57,9 +61,11 @@ def make_plan(
         for group in parameters
     ]
     given = {x: new for group, new in zip(parameters, arguments, strict=True) for x in group}
-    return generate(
-        Schedule(optimize(bind(outputs, given, sizes), rewrite, [])), arguments, outline
-    )
+    schedule = Schedule(optimize(bind(outputs, given, sizes), rewrite, []))
+    # glibc keeps freed memory up to twice the largest block it has seen freed. Without this one,
+    # which is never touched, each call would fault its buffers in anew and take twice as long.
+    np.empty(min(operator.index(schedule.peak_bytes()), _LARGEST_HEAP_BLOCK), np.uint8)
+    return generate(schedule, arguments, outline)
 
 
 def bind(
