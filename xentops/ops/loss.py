@@ -193,7 +193,9 @@ def _impl(
 
 def _prepare(*specs: Any, options: LossOptions, wrt: tuple[str, ...]) -> Any:
     """Spare a plan's training step the checks that its shapes and buffers have already passed."""
-    required, described = (*specs[0], *specs[1]), tuple(map(describe, specs[2:]))
+    (shape, given_dtype), label_spec, *optional = specs
+    required = shape, given_dtype, label_spec.shape, label_spec.dtype
+    described = tuple(map(describe, optional))
     plan = cached_loss_rule(_function_name(wrt), *required, described, options, wrt)
     with_bias = wrt == ("logits", "bias") and options.scale == 1 and plan.dtype == plan.loss_dtype
     if (
