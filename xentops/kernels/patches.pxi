@@ -10,6 +10,7 @@
 
 cdef enum:
     NO_LANES = -1
+    PATCHES_AHEAD = 16  # about as many are added while memory answers
     PATCH_LANE_TILE_BYTES = 393216  # of the images' buffer, when it has planes in the lanes
     PATCH_BLOCK_BYTES = 16384  # of the pixels under one block of taps
     PATCH_TILE_BYTES = 65536  # of the images' buffer
@@ -197,7 +198,7 @@ cdef void add_block_in_lanes(
             patch = <real*>address(origin, job.patches.strides, image, row, 0)
             for window in range(box.size[2]):
                 for at from 0 <= at < fetched by 64 // sizeof(real):
-                    prefetch(patch + 4 * apart + at)
+                    prefetch(patch + PATCHES_AHEAD * apart + at)
                 if lanes == LANES and taps == 9 < LANES:
                     add_tap_vectors(patch, pitch, LANES, 9, pixels, table)
                 else:
@@ -357,11 +358,11 @@ cdef void choose_lanes(PatchJob* job, Py_ssize_t images) noexcept nogil:
     cdef double runs = job.down.kernel * (
         ceil_div(job.across.kernel, 4) if job.across.dilation == 1 else job.across.kernel
     )
-    # In cycles per window, roughly.
+    # In cycles per window, roughly. Images lie far apart, and so are slower to read.
     cdef double in_runs = 3.0 * images * channels * runs, transpose = 3.0 * LANES
     cdef double by_channel = transpose * images * ceil_div(channels, LANES) * ceil_div(taps, LANES)
     cdef double by_image = (
-        1.25 * transpose * ceil_div(images, LANES) * ceil_div(channels, per_block)
+        2.5 * transpose * ceil_div(images, LANES) * ceil_div(channels, per_block)
         * ceil_div(per_block * taps, LANES)
     )
     if min(by_channel, by_image) < in_runs:
