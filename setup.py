@@ -29,6 +29,7 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-wrapv", "-fno-t
 FLAGS += ["-fno-strict-aliasing", "-fvisibility=hidden"]
 FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own AVX-512 header
 FLAGS += os.environ.get("XENTOPS_FLAGS", "").split()
+SANITIZED = any(flag.startswith("-fsanitize") for flag in FLAGS)
 DIRECTIVES = {"boundscheck": False, "wraparound": False, "cdivision": True, "language_level": 3}
 GENERATED = Path("build", "cython")
 HEADERS = [str(path) for path in Path("xentops/kernels").glob("*.h")]
@@ -88,7 +89,7 @@ class BuildKernels(build_ext):
         else:
             threads.extra_compile_args.append("-fopenmp")
             threads.extra_link_args = self.own_libgomp() or ["-fopenmp"]
-        if self.is_gcc():
+        if self.is_gcc() and not SANITIZED:
             for kernels in self.extensions[1:]:  # interleave the exps of an unrolled loop
                 kernels.extra_compile_args += ["-fschedule-insns", "-fsched-pressure"]
         super().build_extensions()
@@ -115,8 +116,7 @@ class BuildKernels(build_ext):
         """Copy GCC's runtime under a private name (see _openmp.py) and return the link flags."""
         original = Path(self.ask_compiler("-print-file-name=libgomp.so.1"))
         # Sanitizers refuse the deep binding that the private copy needs.
-        sanitized = any(flag.startswith("-fsanitize") for flag in FLAGS)
-        if not self.is_gcc() or not original.is_absolute() or sanitized:
+        if not self.is_gcc() or not original.is_absolute() or SANITIZED:
             return []
         renamed = original.read_bytes().replace(b"libgomp.so.1\0", OWN_LIBGOMP.encode() + b"\0")
         for root in [self.build_lib, "."] if self.copies_to_source else [self.build_lib]:

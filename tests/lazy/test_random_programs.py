@@ -32,7 +32,7 @@ np.take_along_axis(a - lse(a, i, True), along(a, y, j), j); (a - lse(a, 0, True)
 soft(np.where(first(a, i), a * c, -np.inf), i, True); (np.exp(a).T / np.exp(a).sum(i)).T
 """
 DISCRETE = (
-    "a > b + 0.01; a.argmax(i); soft(a, i, True).argmax(j); a.astype(np.float32); (a > 0) * 2"
+    "a > b + 0.01; a.argmax(i); soft(a, i, True).argmax(j); a.astype(np.float32); (a > 0.01) * 2"
 )
 
 
@@ -125,8 +125,13 @@ def test_values_and_errors(batch):
         before = [a.copy() for a in inputs]
         for rewrite, named in (True, False), (False, False), (True, True):
             if error:
-                with pytest.raises(error):
+                # A step can be wrong twice. Indices and named sizes are checked only when it runs.
+                with pytest.raises((error, IndexError, ValueError)) as raised:
                     compiled(program, inputs, rewrite, named)(*inputs)
+                if not (named or raised.errisinstance(error)):
+                    assert error is IndexError
+                    with pytest.raises(ValueError):  # the other fault needs no values
+                        compiled(program, inputs, rewrite, named)
                 continue
             run = compiled(program, inputs, rewrite, named)
             results = run(*inputs)
