@@ -50,7 +50,8 @@ def test_arrays_beside_unreadable_pages(rng):
     if rng.random() < 0.5:
         options |= {"bias": other, "where": fenced(rng.random(shape) < 0.9, rng)}
     expected = xo.softmax(x, **options)
-    np.testing.assert_allclose(xo.softmax(x, **options, out=out), expected, 0.01, 1e-7)
+    actual = xo.softmax(x, **options, out=out)
+    np.testing.assert_allclose(actual.astype(float), expected.astype(float), 0.01, 1e-7)
     xo.logsumexp(x, b=other, **options)
     xo.softmax_grad(x, other, axis, out=out)
     xo.log_softmax_grad(x, other, axis, out=out)
