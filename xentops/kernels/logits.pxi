@@ -24,92 +24,88 @@ cdef void fill_outside(const Work* work, real* z, const real* keep, double fill)
         store(z + at, select(load(keep + at) != 0.0, load(z + at), Vec(fill)))
 
 
-# The steps from x to z. A tile that is NULL is left out.
+# The steps from x to z. A tile that is absent is left out.
 cdef struct Steps:
     Vec scale
-    const real* bias
-    const real* keep
-    real* slope  # receives the soft cap's derivative
+    Source bias
+    Source keep
+    Source slope  # receives the soft cap's derivative
     Vec cap
     Vec per_cap
 
 
-cdef inline Vec unchanged(void* _how, Vec x, Py_ssize_t _at) noexcept nogil:
+cdef inline Vec unchanged(void* _how, Vec x, Place _at) noexcept nogil:
     return x
 
 
-cdef inline Vec scaled(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+cdef inline Vec scaled(void* how, Vec x, Place at) noexcept nogil:
     cdef Steps* steps = <Steps*>how
-    return x * steps.scale if steps.bias == NULL else x * steps.scale + load(steps.bias + at)
+    return x * steps.scale if steps.bias.data == NULL else x * steps.scale + read(steps.bias, at)
 
 
-cdef inline Vec masked(void* how, Vec z, Py_ssize_t at) noexcept nogil:
-    cdef const real* keep = (<Steps*>how).keep
-    return z if keep == NULL else select(load(keep + at) != 0.0, z, Vec(-INFINITY))
+cdef inline Vec masked(void* how, Vec z, Place at) noexcept nogil:
+    cdef Source keep = (<Steps*>how).keep
+    return z if keep.data == NULL else select(read(keep, at) != 0.0, z, Vec(-INFINITY))
 
 
-cdef inline Vec scaled_and_masked(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+cdef inline Vec scaled_and_masked(void* how, Vec x, Place at) noexcept nogil:
     return masked(how, scaled(how, x, at), at)
 
 
-cdef inline Vec capped_and_masked(void* how, Vec x, Py_ssize_t at) noexcept nogil:
+cdef inline Vec capped_and_masked(void* how, Vec x, Place at) noexcept nogil:
     cdef Steps* steps = <Steps*>how
     cdef Vec t = vtanh(scaled(how, x, at) * steps.per_cap)
-    store(steps.slope + at, Vec(1.0) - t * t)
+    store(vector_in(steps.slope, at), Vec(1.0) - t * t)
     return masked(how, t * steps.cap, at)
 
 
-cdef real* load_logits(Job* job, Work* work, const real* keep) noexcept nogil:
-    """The tile of z, with -inf where `keep`, if given, is 0; its strips' maxima go to work.first.
-    A soft cap leaves its derivative in SLOPE."""
+cdef void load_logits(Job* job, Work* work, const real* keep) noexcept nogil:
+    """Put z in X's buffer, with -inf where `keep`, if given, is 0, and its strips' maxima in
+    work.first. A soft cap leaves its derivative in SLOPE."""
     # Across rows, the padding is rows of its own, which should be unremarkable ones.
     cdef double padding = -INFINITY if work.tile.along else 0.0
-    cdef View view = view_of(work, X)
-    cdef const real* x = <const real*>view.data
-    cdef Py_ssize_t step = in_reals(view.line_stride)
+    cdef Source x = source_of(work, X)
     cdef Steps steps
-    if not (work.tile.along and is_packed(view.code, view.lane_stride)):
-        x, step = load_tile(work, X, padding), work.tile.strip_step
-    steps.scale, steps.bias, steps.keep = Vec(job.scale), read_tile(work, BIAS), keep
+    work.loaded[<int>X].source = NULL
+    steps.scale, steps.bias = Vec(job.scale), source_of(work, BIAS)
+    steps.keep = buffered(work, keep)
     if job.softcap != 0:
-        steps.slope = work.buffers[<int>SLOPE]
+        steps.slope = buffered(work, work.buffers[<int>SLOPE])
         steps.cap, steps.per_cap = Vec(job.softcap), Vec(1 / job.softcap)
-        max_strips(work, capped_and_masked, &steps, x, step, padding)
+        max_strips(work, capped_and_masked, &steps, x, padding)
     elif keep != NULL:
-        max_strips(work, scaled_and_masked, &steps, x, step, padding)
-    elif job.scale != 1 or steps.bias != NULL:
-        max_strips(work, scaled, &steps, x, step, padding)
+        max_strips(work, scaled_and_masked, &steps, x, padding)
+    elif job.scale != 1 or steps.bias.data != NULL:
+        max_strips(work, scaled, &steps, x, padding)
     else:
-        max_strips(work, unchanged, NULL, x, step, padding)
-    return work.buffers[<int>X]
+        max_strips(work, unchanged, NULL, x, padding)
 
 
-cdef real* measure_max(Job* job, Work* work, const real* keep, Stats* stats) noexcept nogil:
+cdef void measure_max(Job* job, Work* work, const real* keep, Stats* stats) noexcept nogil:
     """Load the tile of z, and find its rows' maxima."""
-    cdef real* z = load_logits(job, work, keep)
     cdef Py_ssize_t g
+    load_logits(job, work, keep)
     for g in range(work.row_vectors):
         stats[g].max = per_row(work, work.first, g, True)
         set_rows(work, SHIFT, g, stats[g].max)
         if work.retained != NULL:
             store(block_maxima(work) + g * LANES, stats[g].max)
-    return z
 
 
-cdef inline Vec exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
-    cdef Vec e = vexp(load(tiles.z + at) - shift, LIFT)
+cdef inline Vec exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
+    cdef Vec e = vexp(read(tiles.z, at) - shift, LIFT)
     sums.second = sums.second + e
     return e
 
 
-cdef void exponentiate(Work* work, real* z) noexcept nogil:
+cdef void exponentiate(Work* work) noexcept nogil:
     """Replace z by the lifted exp(z - m); its whole sum goes to work.second."""
-    sum_strips(work, exp_term, inputs(z, NULL, NULL), True, True)
+    sum_strips(work, exp_term, only(main_buffer(work)), KEEP | FETCH)
 
 
-cdef inline Vec lower_exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
+cdef inline Vec lower_exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
     """Count the entries below the maximum, and sum their exponentials."""
-    cdef Vec z = load(tiles.z + at)
+    cdef Vec z = read(tiles.z, at)
     cdef Exp e = exp_parts(z - shift, LIFT)
     cdef Vec fraction = e.slope * e.r + 1.0
     cdef Mask lower = z != shift  # not z - shift, which is NaN for a winner of +inf
@@ -118,38 +114,37 @@ cdef inline Vec lower_exp_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sum
     return fraction * e.power
 
 
-cdef void measure_exp_sums(Work* work, real* z, Stats* stats, bint keep) noexcept nogil:
+cdef void measure_exp_sums(Work* work, Stats* stats, bint keep) noexcept nogil:
     """Find `top` and `below`; with `keep`, also replace z by the lifted exp(z - m)."""
     cdef Vec entries = Vec(<double>(work.tile.pitch if work.tile.along else work.tile.lines))
     cdef Py_ssize_t g
     if keep:
-        sum_strips(work, lower_exp_term, inputs(z, NULL, NULL), True, True)
+        sum_strips(work, lower_exp_term, only(main_buffer(work)), KEEP | FETCH)
     else:
-        sum_strips(work, lower_exp_term, inputs(z, NULL, NULL), False, True)
+        sum_strips(work, lower_exp_term, only(main_buffer(work)), FETCH)
     for g in range(work.row_vectors):
         stats[g].top = sum_of(entries - per_row(work, work.first, g, False))
         stats[g].below = row_sum(work, work.second, g)
 
 
-cdef inline Vec rescaled(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return load(tiles.z + at) * row.rescale
+cdef inline Vec rescaled(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return read(tiles.z, at) * row.rescale
 
 
-cdef real* exponentials(Job* job, Work* work) noexcept nogil:
-    """The tile of the lifted exp(z - m), for writing."""
-    cdef real* e = work.buffers[<int>X]
+cdef void recall_exponentials(Job* job, Work* work) noexcept nogil:
+    """See that X's buffer holds the lifted exp(z - m), for writing."""
     cdef Py_ssize_t g
     cdef Vec drop
     if job.plan.classes.count == 1:
-        return e
+        return
     if recomputes(work):
-        exponentiate(work, load_logits(job, work, read_tile(work, WHERE)))
-        return e
+        load_logits(job, work, read_tile(work, WHERE))
+        exponentiate(work)
+        return
     for g in range(work.row_vectors):
         drop = drop_to(load(block_maxima(work) + g * LANES), row_vector(work, SHIFT, g))
         set_rows(work, RESCALE, g, vexp(drop, 0))
-    map_tile(work, rescaled, inputs(e, NULL, NULL), False)
-    return e
+    map_tile(work, rescaled, only(main_buffer(work)), False)
 
 
 cdef inline Vec drop_to(Vec old_max, Vec new_max) noexcept nogil:

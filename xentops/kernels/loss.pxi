@@ -151,52 +151,50 @@ cdef void replace_index_labels(Work* work, real* e) noexcept nogil:
         e[work.label_positions[row]] = coefficient(work, E)[row]
 
 
-cdef inline Vec index_gradient(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return (load(tiles.z + at) * unlift(LIFT)) * (row.a * row.c)
+cdef inline Vec index_gradient(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return (read(tiles.z, at) * unlift(LIFT)) * (row.a * row.c)
 
 
-cdef inline Vec dense_gradient(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
+cdef inline Vec dense_gradient(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     """tiles.u holds the labels' targets and tiles.v the smoothing's; either may be absent."""
     cdef Vec t = Vec(0.0)
-    if tiles.u != NULL:
-        t = load(tiles.u + at) * row.e
-    if tiles.v != NULL:
-        t = t + load(tiles.v + at) * row.d
-    return ((load(tiles.z + at) * unlift(LIFT) * row.a - t) - t * row.b) * row.c
+    if tiles.u.data != NULL:
+        t = read(tiles.u, at) * row.e
+    if tiles.v.data != NULL:
+        t = t + read(tiles.v, at) * row.d
+    return ((read(tiles.z, at) * unlift(LIFT) * row.a - t) - t * row.b) * row.c
 
 
-cdef inline Vec times_slope(Inputs tiles, Py_ssize_t at, RowValues* _row) noexcept nogil:
-    return load(tiles.z + at) * load(tiles.u + at)
+cdef inline Vec times_slope(Inputs tiles, Place at, RowValues* _row) noexcept nogil:
+    return read(tiles.z, at) * read(tiles.u, at)
 
 
-cdef inline Vec zero_weightless(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return select(row.c == 0.0, Vec(0.0), load(tiles.z + at))
+cdef inline Vec zero_weightless(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return select(row.c == 0.0, Vec(0.0), read(tiles.z, at))
 
 
 cdef void write_loss(Job* job, Work* work) noexcept nogil:
     cdef LossJob* loss = <LossJob*>job
-    cdef Inputs tiles = inputs(exponentials(job, work), NULL, NULL)
+    cdef real* e = work.buffers[<int>X]
+    cdef Inputs tiles = pair(main_buffer(work), dense_targets(loss, work))
     cdef bint final = not work.irregular and job.softcap == 0
     tiles.v = smoothing_targets(loss, work)
+    recall_exponentials(job, work)
     if has(&job.plan, LABEL):
-        replace_index_labels(work, tiles.z)
-    else:
-        tiles.u = work.buffers[<int>PARTNER]
-        if job.plan.classes.count > 1:
-            dense_targets(loss, work)
-    if tiles.u == NULL and tiles.v == NULL:
+        replace_index_labels(work, e)
+    if tiles.u.data == NULL and tiles.v.data == NULL:
         final = map_tile(work, index_gradient, tiles, final)
     else:
         final = map_tile(work, dense_gradient, tiles, final)
     if final:
         return
     if job.softcap != 0:
-        map_tile(work, times_slope, inputs(tiles.z, work.buffers[<int>SLOPE], NULL), False)
+        map_tile(work, times_slope, pair(tiles.z, buffered(work, work.buffers[<int>SLOPE])), False)
     if work.irregular:
         map_tile(work, zero_weightless, tiles, False)
     if work.irregular or job.softcap != 0:
-        fill_outside(work, tiles.z, read_tile(work, WHERE), 0.0)
-    store_tile(work, tiles.z)
+        fill_outside(work, e, read_tile(work, WHERE), 0.0)
+    store_tile(work)
 
 
 cpdef double cross_entropy(

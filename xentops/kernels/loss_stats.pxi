@@ -33,39 +33,37 @@ cdef void multiply_tile(const Work* work, real* to, const real* a, const real* b
         store(to + i * LANES, times_unless_zero(load(b + i * LANES), load(a + i * LANES)))
 
 
-cdef const real* dense_targets(LossJob* loss, Work* work) noexcept nogil:
-    """The dense labels times the class weights; NULL for index labels."""
+cdef Source dense_targets(LossJob* loss, Work* work) noexcept nogil:
+    """The dense labels times the class weights; absent for index labels."""
     if not (loss.class_weighted and has(work.plan, PARTNER)):
-        return read_tile(work, PARTNER)
+        return source_of(work, PARTNER)
     cdef real* labels = load_tile(work, PARTNER, 0.0)
     multiply_tile(work, labels, labels, read_tile(work, CLASS_WEIGHT))
-    return labels
+    return buffered(work, labels)
 
 
-cdef const real* smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
-    """The class weights inside `where`; NULL without smoothing."""
+cdef Source smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
+    """The class weights inside `where`; absent without smoothing."""
+    cdef real* inside = work.buffers[<int>SMOOTHING]
     if loss.smoothing == 0:
-        return NULL
-    cdef const real* weights = read_tile(work, CLASS_WEIGHT)
+        return buffered(work, NULL)
     if not has(work.plan, WHERE):
-        return weights
-    multiply_tile(work, work.buffers[<int>SMOOTHING], weights, read_tile(work, WHERE))
-    return work.buffers[<int>SMOOTHING]
+        return source_of(work, CLASS_WEIGHT)
+    multiply_tile(work, inside, read_tile(work, CLASS_WEIGHT), read_tile(work, WHERE))
+    return buffered(work, inside)
 
 
-cdef inline Vec target_term(Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums) noexcept nogil:
-    cdef Vec t = load(tiles.u + at)
+cdef inline Vec target_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
+    cdef Vec t = read(tiles.u, at)
     sums.first = sums.first + t
-    sums.second = add_where(t != 0.0, sums.second, t * (shift - load(tiles.z + at)))
+    sums.second = add_where(t != 0.0, sums.second, t * (shift - read(tiles.z, at)))
     return t
 
 
-cdef void measure_targets(
-    Work* work, real* z, const real* t, Stats* stats, bint smoothing
-) noexcept nogil:
+cdef void measure_targets(Work* work, Source t, Stats* stats, bint smoothing) noexcept nogil:
     cdef Targets* targets
     cdef Py_ssize_t g
-    sum_strips(work, target_term, inputs(z, t, NULL), False, False)
+    sum_strips(work, target_term, pair(main_buffer(work), t), UNPADDED)
     for g in range(work.row_vectors):
         targets = &stats[g].smoothing if smoothing else &stats[g].labels
         targets.mass, targets.gap = row_sum(work, work.first, g), row_sum(work, work.second, g)
@@ -115,7 +113,7 @@ cdef void measure_inside(LossJob* loss, Work* work, Stats* stats) noexcept nogil
         count |= any_lane(stats[g].max == -largest())
         stats[g].inside = sum_of(Vec(1.0))
     if count:
-        sum_values(work, read_tile(work, WHERE), False)
+        sum_values(work, source_of(work, WHERE))
         for g in range(work.row_vectors):
             stats[g].inside = row_sum(work, work.second, g)
 
@@ -150,18 +148,19 @@ cdef void measure_argmax(Work* work, const real* z, Stats* stats) noexcept nogil
 
 cdef void measure_loss(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef LossJob* loss = <LossJob*>job
-    cdef real* z = measure_max(job, work, read_tile(work, WHERE), stats)
+    cdef real* z = work.buffers[<int>X]
+    measure_max(job, work, read_tile(work, WHERE), stats)
     if has(&job.plan, LABEL):
         measure_picks(work, z, stats)
     else:
-        measure_targets(work, z, dense_targets(loss, work), stats, False)
+        measure_targets(work, dense_targets(loss, work), stats, False)
     if loss.smoothing != 0:
-        measure_targets(work, z, smoothing_targets(loss, work), stats, True)
+        measure_targets(work, smoothing_targets(loss, work), stats, True)
     if has(&job.plan, WHERE):
         measure_inside(loss, work, stats)
     if has(&job.plan, ARGMAX):
         measure_argmax(work, z, stats)
-    measure_exp_sums(work, z, stats, has(&job.plan, OUT) and not recomputes(work))
+    measure_exp_sums(work, stats, has(&job.plan, OUT) and not recomputes(work))
 
 
 cdef inline void merge_targets(

@@ -26,14 +26,14 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
     work.n_streams += 1
 
 
-cdef void aim_streams(Work* work) noexcept nogil:
+cdef void aim_streams(Work* work, bint measuring) noexcept nogil:
     work.n_streams = 0
     if work.plan.size * <Py_ssize_t>sizeof(real) <= CACHED_BYTES:
         return
     add_stream(work, X, True)
     add_stream(work, PARTNER if has(work.plan, PARTNER) else BIAS, True)
     if work.writing:
-        add_stream(work, OUT, False)
+        add_stream(work, OUT, not measuring)
 
 
 cdef inline void fetch_for(Work* work, Py_ssize_t vectors) noexcept nogil:

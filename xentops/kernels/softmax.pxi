@@ -3,19 +3,18 @@
 #     softmax = exp(z - m) / S      log_softmax = (z - m) - log S      logsumexp = m + log S
 
 
-cdef inline void write_probabilities(
-    Work* work, Formula formula, real* z, double absent
-) noexcept nogil:
+cdef inline void write_probabilities(Work* work, Formula formula, double absent) noexcept nogil:
     # In a regular row, absent entries come out right by themselves.
     cdef bint mend = work.irregular and has(work.plan, WHERE)
-    if not map_tile(work, formula, inputs(z, NULL, NULL), not mend):
-        fill_outside(work, z, read_tile(work, WHERE) if mend else NULL, absent)
-        store_tile(work, z)
+    if not map_tile(work, formula, only(main_buffer(work)), not mend):
+        fill_outside(work, work.buffers[<int>X], read_tile(work, WHERE) if mend else NULL, absent)
+        store_tile(work)
 
 
 cdef void measure_softmax(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef Py_ssize_t g
-    exponentiate(work, measure_max(job, work, read_tile(work, WHERE), stats))
+    measure_max(job, work, read_tile(work, WHERE), stats)
+    exponentiate(work)
     for g in range(work.row_vectors):
         stats[g].top = sum_of(Vec(0.0))
         stats[g].below = row_sum(work, work.second, g)
@@ -32,16 +31,18 @@ cdef void finish_softmax(Job* _job, Work* work, Stats* stats, bint _report) noex
         set_rows(work, SHIFT, g, stats[g].max)
 
 
-cdef inline Vec softmax_formula(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return load(tiles.z + at) * row.a
+cdef inline Vec softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return read(tiles.z, at) * row.a
 
 
 cdef void write_softmax(Job* job, Work* work) noexcept nogil:
-    write_probabilities(work, softmax_formula, exponentials(job, work), 0.0)
+    recall_exponentials(job, work)
+    write_probabilities(work, softmax_formula, 0.0)
 
 
 cdef void measure_log_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
-    measure_exp_sums(work, measure_max(job, work, read_tile(work, WHERE), stats), stats, False)
+    measure_max(job, work, read_tile(work, WHERE), stats)
+    measure_exp_sums(work, stats, False)
 
 
 cdef inline Vec log_sum(Stats* stats) noexcept nogil:
@@ -59,14 +60,14 @@ cdef void finish_log_softmax(Job* _job, Work* work, Stats* stats, bint _report) 
         set_rows(work, SHIFT, g, stats[g].max)
 
 
-cdef inline Vec log_softmax_formula(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return (load(tiles.z + at) - row.shift) - row.a
+cdef inline Vec log_softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return (read(tiles.z, at) - row.shift) - row.a
 
 
 cdef void write_log_softmax(Job* job, Work* work) noexcept nogil:
     if recomputes(work):
         load_logits(job, work, read_tile(work, WHERE))
-    write_probabilities(work, log_softmax_formula, work.buffers[<int>X], -INFINITY)
+    write_probabilities(work, log_softmax_formula, -INFINITY)
 
 
 def softmax(
@@ -89,17 +90,15 @@ def softmax(
     return out
 
 
-cdef inline Vec weighted_exp_term(
-    Inputs tiles, Py_ssize_t at, Vec shift, Pair* sums
-) noexcept nogil:
+cdef inline Vec weighted_exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
     # Not lifted, since the weights may use up the exponent's range.
-    cdef Vec z = load(tiles.z + at), b = load(tiles.u + at)
+    cdef Vec z = read(tiles.z, at), b = read(tiles.u, at)
     sums.first = add_where(z == shift, sums.first, b)
     sums.second = add_where(z != shift, sums.second, b * vexp(z - shift, 0))
     return z
 
 
-cdef inline Vec magnitude(void* _how, Vec x, Py_ssize_t _at) noexcept nogil:
+cdef inline Vec magnitude(void* _how, Vec x, Place _at) noexcept nogil:
     return absolute(x)
 
 
@@ -108,11 +107,11 @@ cdef void measure_weighted_sum(Job* job, Work* work, Stats* stats) noexcept nogi
     cdef Py_ssize_t g
     if has(&job.plan, WHERE):
         fill_outside(work, load_tile(work, PARTNER, 0.0), read_tile(work, WHERE), 0.0)
-    max_strips(work, magnitude, NULL, b, work.tile.strip_step, 0.0)
+    max_strips(work, magnitude, NULL, buffered(work, b), 0.0)
     for g in range(work.row_vectors):
         stats[g].picked = per_row(work, work.first, g, True)
-    cdef real* z = measure_max(job, work, b, stats)
-    sum_strips(work, weighted_exp_term, inputs(z, b, NULL), False, True)
+    measure_max(job, work, b, stats)
+    sum_strips(work, weighted_exp_term, pair(main_buffer(work), buffered(work, b)), FETCH)
     for g in range(work.row_vectors):
         stats[g].top = row_sum(work, work.first, g)
         stats[g].below = row_sum(work, work.second, g)

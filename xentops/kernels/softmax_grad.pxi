@@ -5,19 +5,19 @@
 #     row_sums          s itself, of x or of x times weights
 
 
-cdef inline Vec product_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
-    sums.second = sums.second + load(tiles.z + at) * load(tiles.u + at)
+cdef inline Vec product_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
+    sums.second = sums.second + read(tiles.z, at) * read(tiles.u, at)
     return sums.second
 
 
-cdef inline Vec plain_term(Inputs tiles, Py_ssize_t at, Vec _shift, Pair* sums) noexcept nogil:
-    sums.second = sums.second + load(tiles.u + at)
+cdef inline Vec plain_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
+    sums.second = sums.second + read(tiles.z, at)
     return sums.second
 
 
-cdef void sum_values(Work* work, const real* values, bint fetch) noexcept nogil:
+cdef void sum_values(Work* work, Source values) noexcept nogil:
     """The sums go to work.second."""
-    sum_strips(work, plain_term, inputs(NULL, values, NULL), False, fetch)
+    sum_strips(work, plain_term, only(values), UNPADDED)
 
 
 cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
@@ -26,17 +26,20 @@ cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
         stats[g].below = row_sum(work, work.second, g)
 
 
+cdef inline Inputs both_operands(Work* work) noexcept nogil:
+    return pair(source_of(work, X), source_of(work, PARTNER))
+
+
 cdef void measure_products(Job* job, Work* work, Stats* stats) noexcept nogil:
-    cdef real* x = load_tile(work, X, 0.0)
     if has(&job.plan, PARTNER):
-        sum_strips(work, product_term, inputs(x, read_tile(work, PARTNER), NULL), False, True)
+        sum_strips(work, product_term, both_operands(work), UNPADDED)
     else:
-        sum_values(work, x, True)
+        sum_values(work, source_of(work, X))
     collect_sums(work, stats)
 
 
 cdef void measure_upstream(Job* _job, Work* work, Stats* stats) noexcept nogil:
-    sum_values(work, read_tile(work, PARTNER), False)
+    sum_values(work, source_of(work, PARTNER))
     collect_sums(work, stats)
 
 
@@ -52,29 +55,25 @@ cdef void finish_sums(Job* _job, Work* work, Stats* stats, bint report) noexcept
         store_rows(work, RESULT, coefficient(work, A))
 
 
-cdef inline Vec softmax_grad_formula(Inputs tiles, Py_ssize_t at, RowValues* row) noexcept nogil:
-    return load(tiles.z + at) * (load(tiles.u + at) - row.a)
+cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return read(tiles.z, at) * (read(tiles.u, at) - row.a)
 
 
 cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
-    cdef real* y = load_tile(work, X, 0.0) if recomputes(work) else work.buffers[<int>X]
-    if not map_tile(work, softmax_grad_formula, inputs(y, read_tile(work, PARTNER), NULL), True):
-        store_tile(work, y)
+    if not map_tile(work, softmax_grad_formula, both_operands(work), True):
+        store_tile(work)
 
 
-cdef inline Vec log_softmax_grad_formula(
-    Inputs tiles, Py_ssize_t at, RowValues* row
-) noexcept nogil:
+cdef inline Vec log_softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     # Near y = 0 this is (dy - s) - s * expm1(y), which keeps a confident winner's digits.
-    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), load(tiles.z + at)), 0)
+    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), read(tiles.z, at)), 0)
     cdef Vec share = e.power * row.a
-    return (load(tiles.u + at) - share) - share * (e.slope * e.r)
+    return (read(tiles.u, at) - share) - share * (e.slope * e.r)
 
 
 cdef void write_log_softmax_grad(Job* _job, Work* work) noexcept nogil:
-    cdef Inputs tiles = inputs(load_tile(work, X, 0.0), read_tile(work, PARTNER), NULL)
-    if not map_tile(work, log_softmax_grad_formula, tiles, True):
-        store_tile(work, tiles.z)
+    if not map_fetching(work, log_softmax_grad_formula, both_operands(work), True, True):
+        store_tile(work)
 
 
 cdef void begin_sums(

@@ -244,7 +244,9 @@ cdef const real* read_tile(Work* work, Slot slot) noexcept nogil:
     return work.buffers[<int>slot]
 
 
-cdef void store_tile(Work* work, real* values) noexcept nogil:
+cdef void store_tile(Work* work) noexcept nogil:
+    """Write X's buffer to OUT."""
+    cdef real* values = work.buffers[<int>X]
     cdef View view = view_of(work, OUT)
     cdef Py_ssize_t line
     if not move_across_lines(work, view, values, False):

@@ -13,6 +13,7 @@ cdef enum:
     RETAINED_BYTES = 1048576  # beyond the second-level cache, computing exp again is as quick
     MIN_LINE_BYTES = 256  # shorter runs waste memory bandwidth
     WIDE_LINE_BYTES = 768
+    BLOCK_LINES = 32  # fewer make merging costly
     FEW_ROWS = 8  # threads may have to share them, so they are cut sooner
     MAX_STRIPS = 128
     MAX_ROWS = 512
@@ -210,12 +211,14 @@ cdef void cut_across(Plan* plan, bint may_retain) noexcept nogil:
         rows = max(narrowest, in_reals(TILE_BYTES) // classes)
     else:
         rows = in_reals(RETAINED_BYTES) // classes
-        if not (may_retain and narrowest <= rows < in_reals(WIDE_LINE_BYTES)):
-            rows = in_reals(WIDE_LINE_BYTES)
+        if not (may_retain and narrowest <= rows):
+            rows = MAX_ROWS if plan.rows.length <= MAX_ROWS else in_reals(WIDE_LINE_BYTES)
     rows = min(max(rows & -<int>LANES, LANES), MAX_ROWS, MAX_STRIPS * LANES)
     cut_side(plan, &plan.rows, rows, True)
     rows = max(whole_vectors(plan.rows.piece), LANES)
-    cut_side(plan, &plan.classes, classes if whole else in_reals(BLOCK_BYTES) // rows, False)
+    if not whole:
+        classes = max(in_reals(BLOCK_BYTES) // rows, BLOCK_LINES)
+    cut_side(plan, &plan.classes, classes, False)
     plan.tile_size = rows * plan.classes.piece
 
 
