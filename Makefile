@@ -5,8 +5,7 @@ KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/kernel
 KERNEL_TESTS := accuracy aliasing hostile_values loss memory sampling softmax windows
 PROFILE = quick
 
-.PHONY: stress sanitize arm
-.PHONY: demo test lint peers asv-check clean
+.PHONY: demo test stress sanitize arm lint peers asv clean
 
 demo: .venv/built .venv/extra-demo
 	$(BIN)/python examples/digits.py
@@ -39,6 +38,13 @@ lint: .venv/extra-lint
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint xentops/*.pyx xentops/*.pxd xentops/kernels/*.pxi
 	$(BIN)/mypy
+
+peers: .venv/built .venv/extra-bench .venv/extra-peers
+	$(BIN)/python -m asv_bench.peers.report $(ARGS)
+
+asv: ARGS = run --quick --show-stderr --environment existing:$(abspath $(BIN))/python
+asv: .venv/built .venv/extra-bench
+	cd asv_bench && export PATH="$(abspath $(BIN)):$$PATH" && asv machine --yes && asv $(ARGS)
 
 clean:
 	rm -rf .venv build xentops/*.so xentops/_compiled/*.so

@@ -3,6 +3,7 @@
 A suite is a module with `CASES`, a list of `Case`, and `LIBRARIES`, which maps a column's name to a
 function that takes a case and returns the call to time, or None if the library lacks it. Columns
 that start with "xentops" are ours, "floor" is a lower bound, and the others are peers.
+`INTERFACES` may name columns of ours that get a summary over all cases.
 """
 
 from __future__ import annotations
@@ -91,14 +92,31 @@ def measure(
             pipe.send(None)
 
 
-def speed_up(times: Times) -> float | None:
-    """Return the ratio to the fastest peer. ONNX Runtime reuses its output, so it meets `out=`."""
-    ratios = [
-        seconds / times.get("xentops out=" if name == "ONNX Runtime" else "", times["xentops"])
+def peer_ratios(times: Times, ours: str = "xentops") -> Times:
+    """Return each peer's time over ours. ONNX Runtime reuses its output, so it meets `out=`."""
+    reusing = "xentops out=" if ours == "xentops" and "xentops out=" in times else ours
+    return {
+        name: seconds / times[reusing if name == "ONNX Runtime" else ours]
         for name, seconds in times.items()
-        if "xentops" in times and not name.startswith(("xentops", "floor"))
-    ]
-    return min(ratios, default=None)
+        if ours in times and not name.startswith(("xentops", "floor"))
+    }
+
+
+def speed_up(times: Times, ours: str = "xentops") -> float | None:
+    return min(peer_ratios(times, ours).values(), default=None)
+
+
+def fastest_peer(times: Times) -> str:
+    ratios = peer_ratios(times)
+    return min(ratios, key=ratios.__getitem__)
+
+
+def summary(name: str, ratios: Sequence[float]) -> str:
+    behind = sum(round(ratio, 1) < 1 for ratio in ratios)
+    return (
+        f"- {name}: geometric mean {statistics.geometric_mean(ratios):.1f}x, "
+        f"least {min(ratios):.1f}x, behind in {behind} of {len(ratios)}"
+    )
 
 
 def microseconds(seconds: float | None) -> str:
@@ -128,17 +146,19 @@ def main(suite: str) -> None:
     print("Median microseconds; the speed-up is over the fastest peer.\n")
     print(table_line("Function", "Case", *libraries, "Speed-up"))
     print(table_line("---", "---", *["---:"] * (len(libraries) + 1)))
-    saved, ratios = [], defaultdict(list)
+    saved, ratios, interfaces = [], defaultdict(list), defaultdict(list)
     for case, times in measure(suite, cases, libraries, args.rounds, args.seconds):
         saved.append({"function": case.function, "label": case.label, "times": times})
         if ratio := speed_up(times):
             ratios[case.function].append(ratio)
+        for column in getattr(module, "INTERFACES", ()):
+            if own := speed_up(times, column):
+                interfaces[f'every case of "{column}"'].append(own)
         cells = [microseconds(times.get(name)) for name in libraries]
         print(table_line(*case[:2], *cells, f"{ratio:.1f}x" if ratio else ""), flush=True)
     print()
-    for function, values in ratios.items():
-        mean = statistics.geometric_mean(values)
-        print(f"- {function}: geometric mean {mean:.1f}x, least {min(values):.1f}x")
+    for name, values in (ratios | interfaces).items():
+        print(summary(name, values))
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(json.dumps(saved))

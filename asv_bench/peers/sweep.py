@@ -76,6 +76,7 @@ LIBRARIES = {
     # Compiling every drawn case would take longer than all the timing.
     **{name: call for name, call in libraries.LIBRARIES.items() if name != "torch.compile"},
 }
+INTERFACES = ["xentops", "xentops special", "xentops jit", "xentops grad"]
 _rng = np.random.default_rng(int(os.environ.get("SWEEP_SEED", 0)))
 CASES = [
     draw_case(function, _rng)

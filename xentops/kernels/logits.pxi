@@ -29,6 +29,7 @@ cdef struct Steps:
     Vec scale
     Source bias
     Source keep
+    View flags  # `where` in place, with the strides of a strip and of a vector
     Source slope  # receives the soft cap's derivative
     Vec cap
     Vec per_cap
@@ -52,6 +53,12 @@ cdef inline Vec scaled_and_masked(void* how, Vec x, Place at) noexcept nogil:
     return masked(how, scaled(how, x, at), at)
 
 
+cdef inline Vec scaled_and_flagged(void* how, Vec x, Place at) noexcept nogil:
+    cdef View flags = (<Steps*>how).flags
+    cdef char* own = flags.data + at.strip * flags.line_stride + at.vector * flags.lane_stride
+    return select(nonzero_bytes(own, at.lanes), scaled(how, x, at), Vec(-INFINITY))
+
+
 cdef inline Vec capped_and_masked(void* how, Vec x, Place at) noexcept nogil:
     cdef Steps* steps = <Steps*>how
     cdef Vec t = vtanh(scaled(how, x, at) * steps.per_cap)
@@ -60,20 +67,26 @@ cdef inline Vec capped_and_masked(void* how, Vec x, Place at) noexcept nogil:
 
 
 cdef void load_logits(Job* job, Work* work, const real* keep) noexcept nogil:
-    """Put z in X's buffer, with -inf where `keep`, if given, is 0, and its strips' maxima in
-    work.first. A soft cap leaves its derivative in SLOPE."""
+    """Put z in X's buffer, with -inf for absent entries, and its strips' maxima in work.first.
+    `keep`, if given, takes the place of `where`. A soft cap leaves its derivative in SLOPE."""
     # Across rows, the padding is rows of its own, which should be unremarkable ones.
     cdef double padding = -INFINITY if work.tile.along else 0.0
     cdef Source x = source_of(work, X)
     cdef Steps steps
     work.loaded[<int>X].source = NULL
     steps.scale, steps.bias = Vec(job.scale), source_of(work, BIAS)
-    steps.keep = buffered(work, keep)
+    steps.flags = view_of(work, WHERE)
+    if has(&job.plan, WHERE) and keep == NULL and steps.flags.lane_stride == 1 and job.softcap == 0:
+        steps.flags.lane_stride = LANES if work.tile.along else steps.flags.line_stride
+        steps.flags.line_stride = steps.flags.line_stride if work.tile.along else LANES
+        max_strips(work, scaled_and_flagged, &steps, x, padding)
+        return
+    steps.keep = buffered(work, read_tile(work, WHERE) if keep == NULL else keep)
     if job.softcap != 0:
         steps.slope = buffered(work, work.buffers[<int>SLOPE])
         steps.cap, steps.per_cap = Vec(job.softcap), Vec(1 / job.softcap)
         max_strips(work, capped_and_masked, &steps, x, padding)
-    elif keep != NULL:
+    elif steps.keep.data != NULL:
         max_strips(work, scaled_and_masked, &steps, x, padding)
     elif job.scale != 1 or steps.bias.data != NULL:
         max_strips(work, scaled, &steps, x, padding)
@@ -138,7 +151,7 @@ cdef void recall_exponentials(Job* job, Work* work) noexcept nogil:
     if job.plan.classes.count == 1:
         return
     if recomputes(work):
-        load_logits(job, work, read_tile(work, WHERE))
+        load_logits(job, work, NULL)
         exponentiate(work)
         return
     for g in range(work.row_vectors):

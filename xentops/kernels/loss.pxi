@@ -189,7 +189,8 @@ cdef void write_loss(Job* job, Work* work) noexcept nogil:
     if final:
         return
     if job.softcap != 0:
-        map_tile(work, times_slope, pair(tiles.z, buffered(work, work.buffers[<int>SLOPE])), False)
+        tiles.u = buffered(work, work.buffers[<int>SLOPE])
+        map_tile(work, times_slope, tiles, False)
     if work.irregular:
         map_tile(work, zero_weightless, tiles, False)
     if work.irregular or job.softcap != 0:

@@ -56,7 +56,7 @@ cdef Source smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
 cdef inline Vec target_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
     cdef Vec t = read(tiles.u, at)
     sums.first = sums.first + t
-    sums.second = add_where(t != 0.0, sums.second, t * (shift - read(tiles.z, at)))
+    sums.second = add_product_where(t != 0.0, sums.second, t, shift - read(tiles.z, at))
     return t
 
 
@@ -149,7 +149,7 @@ cdef void measure_argmax(Work* work, const real* z, Stats* stats) noexcept nogil
 cdef void measure_loss(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef LossJob* loss = <LossJob*>job
     cdef real* z = work.buffers[<int>X]
-    measure_max(job, work, read_tile(work, WHERE), stats)
+    measure_max(job, work, NULL, stats)
     if has(&job.plan, LABEL):
         measure_picks(work, z, stats)
     else:

@@ -31,7 +31,9 @@ cdef void aim_streams(Work* work, bint measuring) noexcept nogil:
     if work.plan.size * <Py_ssize_t>sizeof(real) <= CACHED_BYTES:
         return
     add_stream(work, X, True)
-    add_stream(work, PARTNER if has(work.plan, PARTNER) else BIAS, True)
+    add_stream(work, PARTNER, True)
+    add_stream(work, BIAS, True)
+    add_stream(work, WHERE, True)
     if work.writing:
         add_stream(work, OUT, not measuring)
 

@@ -13,7 +13,7 @@ cdef inline void write_probabilities(Work* work, Formula formula, double absent)
 
 cdef void measure_softmax(Job* job, Work* work, Stats* stats) noexcept nogil:
     cdef Py_ssize_t g
-    measure_max(job, work, read_tile(work, WHERE), stats)
+    measure_max(job, work, NULL, stats)
     exponentiate(work)
     for g in range(work.row_vectors):
         stats[g].top = sum_of(Vec(0.0))
@@ -41,7 +41,7 @@ cdef void write_softmax(Job* job, Work* work) noexcept nogil:
 
 
 cdef void measure_log_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
-    measure_max(job, work, read_tile(work, WHERE), stats)
+    measure_max(job, work, NULL, stats)
     measure_exp_sums(work, stats, False)
 
 
@@ -66,7 +66,7 @@ cdef inline Vec log_softmax_formula(Inputs tiles, Place at, RowValues* row) noex
 
 cdef void write_log_softmax(Job* job, Work* work) noexcept nogil:
     if recomputes(work):
-        load_logits(job, work, read_tile(work, WHERE))
+        load_logits(job, work, NULL)
     write_probabilities(work, log_softmax_formula, -INFINITY)
 
 

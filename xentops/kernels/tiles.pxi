@@ -60,7 +60,7 @@ cdef struct Work:
     real* buffers[<int>BUFFERS]
     Loaded loaded[<int>BUFFERS]
     real* retained  # the group's blocks of X's buffer, each followed by its maxima; or NULL
-    Stream streams[3]
+    Stream streams[5]
     Py_ssize_t n_streams
     bint writing  # the store step comes next
     bint irregular  # some row needs more than the plain formula

@@ -129,6 +129,24 @@ XO_INLINE void store_first(real* p, ptrdiff_t n, Vec a) {
 }
 #endif
 
+// The lanes whose byte is not 0, of the first n <= LANES.
+XO_INLINE Mask nonzero_bytes(const char* p, ptrdiff_t n) {
+#if defined(__AVX512F__)
+    __m128i bytes = _mm_maskz_loadu_epi8(first_lanes(n).m, p);
+    return {(decltype(Mask::m))_mm_test_epi8_mask(bytes, bytes)};
+#else
+#if defined(__AVX2__)
+    if (n == LANES) {
+        __m256i lanes = LANES == 8 ? _mm256_cvtepu8_epi32(_mm_loadu_si64(p)) : _mm256_cvtepu8_epi64(_mm_loadu_si32(p));
+        return {(Ints)((Ints)lanes > 0)};
+    }
+#endif
+    Ints lanes = {};
+    XO_UNROLL for (int i = 0; i < LANES; i++) if (i < n) lanes[i] = (uint8_t)p[i];
+    return {(Ints)(lanes > 0)};
+#endif
+}
+
 // Lanes of a (numbered from 0) and b (from LANES), in the order given.
 template <size_t... I> XO_INLINE Vec shuffle(Vec a, Vec b) {
 #if defined(__clang__)

@@ -38,6 +38,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
 
     Vec lane_numbers()
     Mask first_lanes(Py_ssize_t n)
+    Mask nonzero_bytes(const char*, Py_ssize_t n)
     bint any_lane(Mask)
     Vec select(Mask, Vec, Vec)
     Vec add_where(Mask, Vec, Vec)
