@@ -298,8 +298,8 @@ def plain_call(logits: Any, labels: Any, given: tuple[Any, ...], gradient: bool)
             labels.shape,
             labels.dtype,
             given,
-            type(given[0]),
-            type(given[3]),
+            given[0].__class__,
+            given[3].__class__,
         )
     except (TypeError, ValueError):
         return None
