@@ -18,7 +18,9 @@ import numpy as np
 
 from .._arrays import Array
 from .._op import Op, Spec
-from ..ops._common import FLOAT32, FLOAT64, DType, compute_dtype, describe, sum_to_shape
+from ..ops._broadcast import sum_to_shape
+from ..ops._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
+from ..ops._rules import describe
 from ..ops.loss import CROSS_ENTROPY
 from ..ops.loss_rows import Rows, reject_labels, times_unless_zero
 from ..ops.loss_rules import LossOptions, LossPlan, loss_rule

@@ -15,9 +15,10 @@ import numpy as np
 from .._arrays import Array
 from .._op import Op, Spec
 from ..ops import softmax_numpy
-from ..ops._common import FLOAT64, DType, compute_dtype, is_real
+from ..ops._dtypes import FLOAT64, DType, compute_dtype, is_real
+from ..ops._rules import class_axes
 from ..ops.logsumexp import LOGSUMEXP, logsumexp
-from ..ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD, class_axes
+from ..ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD
 from ..shape import reduce_shape
 from .grid import Dims, Grid, Operand, broadcast_operand, reduce
 from .tasks import call

@@ -9,12 +9,30 @@ import numpy as np
 
 from .._op import Op
 from .._openmp import threads
-from ..ops import linear, logsumexp, loss, sampling, softmax, windows_patches, windows_pooling
+from ..ops import (
+    bernoulli,
+    dropout,
+    linear,
+    logsumexp,
+    loss,
+    softmax,
+    windows_patches,
+    windows_pooling,
+)
 
 # Tasks carry an op's name and not its code, so that each worker uses the kernels for its own CPU.
 OPS = {
     op.name: op
-    for module in (linear, logsumexp, loss, sampling, softmax, windows_patches, windows_pooling)
+    for module in (
+        bernoulli,
+        dropout,
+        linear,
+        logsumexp,
+        loss,
+        softmax,
+        windows_patches,
+        windows_pooling,
+    )
     for op in vars(module).values()
     if isinstance(op, Op)
 }

@@ -11,13 +11,15 @@ from numpy.typing import ArrayLike
 
 from .._arrays import Array
 from .._op import Expr, Op, Spec
-from ._common import FLOAT32, FLOAT64, accept, accept_logits, accept_optional, deliver, describe
+from ._arguments import accept, accept_logits, accept_optional
+from ._dtypes import FLOAT32, FLOAT64, INT64
+from ._results import deliver, is_column_major
+from ._rules import describe
 from .linear_chunks import ChunkedRun, run_whole
-from .linear_products import is_column_major
 from .linear_rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
 from .loss import CROSS_ENTROPY, group_gradients, plain_call
 from .loss_curvature import pullback_through, without_unseen
-from .loss_rows import INT64, Rows
+from .loss_rows import Rows
 from .loss_rules import LossOptions, gradient_names, loss_options
 
 INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
-from ._common import FLOAT64, sum_to_shape
+from ._broadcast import sum_to_shape
+from ._dtypes import FLOAT64
+from ._results import is_column_major
 from .linear_products import (
     Products,
     WeightGradient,
     convert,
-    is_column_major,
     is_spoiled,
     shaped_like,
     suits_blas,

@@ -14,14 +14,11 @@ import numpy as np
 
 from .._arrays import Array
 from .._runtime import KERNELS
-from ._common import FLOAT32, DType
+from ._dtypes import FLOAT32, DType
+from ._results import is_column_major
 
 BLOCK_BYTES = 6 << 20  # of w or its gradient at a time: large for BLAS, small for the last cache
 FEW_CLASSES = 32  # up to here BLAS is faster at the transpose of the gradient for w
-
-
-def is_column_major(matrix: Array) -> bool:
-    return not matrix.flags.c_contiguous and 0 < abs(matrix.strides[0]) < abs(matrix.strides[-1])
 
 
 def suits_blas(matrix: Array, dtype: DType) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays import Array
 from ..shape import Shape
-from ._common import sum_to_shape
+from ._broadcast import sum_to_shape
 from .loss_rows import Rows
 
 # Rows by their positions in C order.

@@ -9,7 +9,8 @@ import numpy as np
 
 from .._op import Spec
 from ..shape import Shape, ShapeError, same_shape
-from ._common import FLOAT32, Described, DType, cached, names_errors, result_dtype
+from ._dtypes import FLOAT32, DType, result_dtype
+from ._rules import Described, cached, names_errors
 from .linear_rows import GATHER_COST
 from .loss_rules import LossOptions, LossPlan, loss_rule
 

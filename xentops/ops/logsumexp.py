@@ -14,21 +14,11 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
 from . import softmax_numpy
-from ._common import (
-    FLOAT32,
-    Described,
-    DType,
-    accept_logits,
-    axis_bits,
-    cached,
-    deliver,
-    describe,
-    names_errors,
-    new_rows,
-    result_dtype,
-    writable_target,
-)
-from .softmax import SOFTMAX, check_logits, class_axes, hashable_axis, logits_pullback, precision_of
+from ._arguments import accept_logits, hashable_axis
+from ._dtypes import FLOAT32, DType, precision_of, result_dtype
+from ._results import deliver, new_rows, writable_target
+from ._rules import Described, axis_bits, cached, class_axes, describe, names_errors
+from .softmax import SOFTMAX, check_logits, logits_pullback
 
 DOUBTFUL = 2  # the kernel's sign for a row whose weights cancelled or overflowed
 REDO_CHUNK = 1 << 16

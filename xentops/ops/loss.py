@@ -13,21 +13,13 @@ from numpy.typing import ArrayLike
 from .._arrays import Array
 from .._op import Op, Spec
 from .._runtime import KERNELS
-from ._common import (
-    FLOAT64,
-    accept,
-    accept_logits,
-    accept_optional,
-    chunk_of,
-    deliver,
-    describe,
-    new_rows,
-    row_chunks,
-    sum_to_shape,
-    writable_target,
-)
+from ._arguments import accept, accept_logits, accept_optional
+from ._broadcast import chunk_of, row_chunks, sum_to_shape
+from ._dtypes import FLOAT64, INT64
+from ._results import deliver, new_rows, writable_target
+from ._rules import describe
 from .loss_curvature import pullback_through, spelled_out_loss
-from .loss_rows import INT64, Rows, times_unless_zero
+from .loss_rows import Rows, times_unless_zero
 from .loss_rules import (
     GRADIENTS,
     LossOptions,

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._op import as_expr, defer_gradients, is_floating, variable
 from ..shape import Shape, reduce_shape
-from ._common import compute_dtype, result_dtype
+from ._dtypes import compute_dtype, result_dtype
 from .logsumexp import logsumexp
 from .loss_rules import LossOptions
 from .softmax import log_softmax

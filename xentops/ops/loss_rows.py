@@ -12,10 +12,9 @@ import numpy as np
 
 from .._arrays import Array
 from .._runtime import KERNELS
-from ._common import FLOAT64, chunk_of, sum_to_shape
+from ._broadcast import chunk_of, sum_to_shape
+from ._dtypes import FLOAT64, INT64
 from .loss_rules import LossPlan
-
-INT64 = np.dtype(np.int64)
 
 
 def reject_labels(plan: LossPlan, labels: Array, origin: Any = 0) -> NoReturn:

@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .._op import Spec
 from ..shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
-from ._common import (
-    Described,
-    DType,
-    cached,
-    check_bias_and_where,
-    compute_dtype,
-    names_errors,
-    real_option,
-    result_dtype,
-)
+from ._arguments import integer_option, real_option
+from ._dtypes import INT64, DType, compute_dtype, result_dtype
+from ._rules import Described, cached, check_bias_and_where, names_errors
 
 REDUCTIONS = ("none", "sum", "mean", "mean_nonzero")
 GRADIENTS = ("logits", "bias", "sample_weight", "labels")
@@ -37,24 +27,16 @@ class LossOptions(NamedTuple):
     return_argmax: bool = False
 
 
-def _integer_option(name: str, value: Any) -> int:
-    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if not -(2**63) <= value < 2**63:
-        raise ValueError(f"{name} must fit in int64, got {value}")
-    return operator.index(value)
-
-
 @names_errors
 def _check_options(_function: str, *given: Any) -> LossOptions:
     axis, reduction, smoothing, ignore_index, scale, softcap, z_loss, return_argmax = given
     if not isinstance(reduction, str) or reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, got {reduction!r}")
     options = LossOptions(
-        _integer_option("axis", axis),
+        integer_option("axis", axis),
         reduction,
         real_option("label_smoothing", smoothing),
-        None if ignore_index is None else _integer_option("ignore_index", ignore_index),
+        None if ignore_index is None else integer_option("ignore_index", ignore_index),
         real_option("scale", scale),
         None if softcap is None else real_option("softcap", softcap),
         real_option("z_loss", z_loss),
@@ -190,7 +172,7 @@ def loss_rule(
             raise ValueError(f"wrt='labels' needs dense labels of shape {shape}, not class indices")
         results.append(Spec(argument[0], dtype))
     if options.return_argmax:
-        results.append(Spec(rows, np.dtype(np.int64)))
+        results.append(Spec(rows, INT64))
     kernel_options = (
         options.scale,
         options.label_smoothing,

@@ -1,4 +1,4 @@
-"""Dropout, its gradient and Bernoulli draws.
+"""What dropout and Bernoulli draws share: random keys, and the check of chances.
 
 Only `KEY` is random: it takes 16 bytes from the generator. The draw is a function of that key, so
 a gradient repeats it instead of storing a mask, and each chunk of a Dask array makes its own part.
@@ -6,35 +6,16 @@ a gradient repeats it instead of storing a mask, and each chunk of a Dask array 
 
 from __future__ import annotations
 
-import math
 import os
-import sys
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy import ndarray
-from numpy.typing import ArrayLike
 
 from .._array_methods import tracing
-from .._arrays import Array, named_error
+from .._arrays import Array
 from .._op import Expr, Op, Spec, defer
-from .._runtime import KERNELS
-from ..shape import Shape, ShapeError, is_symbolic
-from ._common import (
-    FLOAT64,
-    DType,
-    accept,
-    cached,
-    check_broadcast,
-    compute_dtype,
-    names_errors,
-    result_dtype,
-    writable_target,
-)
-from .windows_rules import sizes_of
+from ._dtypes import FLOAT64
 
-BOOL = np.dtype(np.bool_)
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None
 
@@ -68,7 +49,7 @@ KEY = Op(
 )
 
 
-def _key_for(function: str, rng: Any, lazy: bool) -> Any:
+def key_for(function: str, rng: Any, lazy: bool) -> Any:
     """Draw a key now, or return a node that draws one at every evaluation."""
     if not (lazy or tracing.get() or type(rng) is Expr):
         return _new_key(function, rng)
@@ -77,7 +58,7 @@ def _key_for(function: str, rng: Any, lazy: bool) -> Any:
     return defer(KEY, [rng], {"function": function})
 
 
-def _check_chances(function: str, p: Array) -> None:
+def check_chances(function: str, p: Array) -> None:
     if p.size == 0 or (p.size == 1 and 0 <= p.item() <= 1):
         return
     with np.errstate(invalid="ignore"):
@@ -86,265 +67,3 @@ def _check_chances(function: str, p: Array) -> None:
         worst = np.unravel_index(p.argmax() if p.min() >= 0 else p.argmin(), p.shape)
     where = f" at {tuple(map(int, worst))}" if p.ndim else ""
     raise ValueError(f"{function}: p must be in [0, 1], got {p[worst]}{where}")
-
-
-def _one_chance(function: str, p: Any) -> Any:
-    """Return `p` as a float in [0, 1], or as a lazy scalar."""
-    if type(p) is float and 0 <= p <= 1:
-        return p
-    p = accept(function, "p", p)
-    try:
-        result_dtype("p", p.dtype)
-    except TypeError as error:
-        raise named_error(function, error) from None
-    if p.shape != ():
-        raise ShapeError(f"{function}: p has shape {p.shape}; it must be one number")
-    if isinstance(p, Expr):
-        return p
-    p = np.asarray(p)
-    _check_chances(function, p)
-    return float(p)
-
-
-@cached
-@names_errors
-def _dtype_rule(_function: str, name: str, dtype: DType) -> tuple[str, DType]:
-    dtype = result_dtype(name, dtype)
-    return compute_dtype(dtype).name, dtype
-
-
-def _infer_dropout(x: Any, _p: Any, _key: Any, return_mask: bool) -> Any:
-    spec = Spec(x.shape, _dtype_rule("dropout", "x", x.dtype)[1])
-    return (spec, Spec(x.shape, BOOL)) if return_mask else spec
-
-
-def _dropout(
-    x: Array, p: Any, key: Array, return_mask: bool, out: Array | None = None, place: Place = None
-) -> Any:
-    precision, dtype = _dtype_rule("dropout", "x", x.dtype)
-    kernels = KERNELS[precision]
-    if type(p) is not float:
-        p = _one_chance("dropout", p)
-    if out is not None:
-        out = writable_target("dropout", out, x.shape, dtype, (x,))
-    mask = kernels.new_like(x, BOOL) if return_mask else None
-    y = kernels.dropout(x, key, mask, out, dtype, p, place)
-    if not x.ndim:
-        y, mask = y[()], None if mask is None else mask[()]
-    return (y, mask) if return_mask else y
-
-
-def _through_divisor(output: Any, upstream: Any, p: Any, wanted: bool) -> Any:
-    """Return the gradient for p, with the draw held fixed."""
-    return output * upstream / np.where(p < 1, 1 - p, 1) if wanted else None
-
-
-def _dropout_pullback(
-    inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool], return_mask: bool
-) -> Sequence[Any]:
-    _, p, key = inputs
-    if return_mask:
-        output, upstream = output[0], upstream[0]
-    if upstream is None:
-        return None, None, None
-    for_x = DROPOUT(upstream, p, key, return_mask=False)
-    return for_x, _through_divisor(output, upstream, p, wanted[1]), None
-
-
-DROPOUT = Op(
-    "dropout",
-    ("x", "p", "key"),
-    _infer_dropout,
-    _dropout,
-    _dropout_pullback,
-    in_place=(0,),
-    out_result=lambda return_mask: 0,
-)
-
-
-def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = False) -> Any:
-    """Set each entry to 0 with the chance p, and divide the others by 1 - p.
-
-    Parameters
-    ----------
-    x : array_like
-        Of any shape. A dropped entry is exactly 0, even if it held NaN.
-    p : float
-        The chance to drop, in [0, 1].
-    rng : Generator, seed or None
-        What `numpy.random.default_rng` takes; a Generator advances. The draw depends on it and on
-        the shape alone. A lazy result draws afresh on every evaluation.
-    return_mask : bool
-        Also return which entries were kept, for `dropout_grad`.
-
-    Returns
-    -------
-    y : ndarray
-        Of the shape of `x`. Integers give float64.
-    mask : ndarray of bool
-        True where kept, if asked for.
-
-    Examples
-    --------
-    >>> y, mask = xo.dropout(np.ones(1000), 0.75, rng=0, return_mask=True)
-    >>> np.unique(y), np.array_equal(mask, y == 4)
-    (array([0., 4.]), True)
-    """
-    if not (type(x) is ndarray and type(p) is float and 0 <= p <= 1):
-        x, p = accept("dropout", "x", x), _one_chance("dropout", p)
-    precision, dtype = _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
-    key = _key_for("dropout", rng, type(x) is Expr or type(p) is not float)
-    if type(x) is type(key) is ndarray:
-        if x.ndim and not return_mask:
-            return KERNELS[precision].dropout(x, key, None, None, dtype, p, None)
-        return _dropout(x, p, key, return_mask)
-    return DROPOUT(x, p, key, return_mask=bool(return_mask))
-
-
-@names_errors
-def _grad_rule(
-    function: str, shape: Shape, dtype: DType, mask_shape: Shape, mask_dtype: DType
-) -> tuple[str, DType]:
-    dtype = result_dtype("dy", dtype)
-    if mask_dtype != BOOL:
-        raise TypeError(f"mask has dtype {mask_dtype}; it must be boolean, as in mask != 0")
-    check_broadcast("mask", mask_shape, "dy", shape)
-    return compute_dtype(dtype).name, dtype
-
-
-_cached_grad_rule = cached(_grad_rule)
-
-
-def _infer_grad(dy: Any, mask: Any, _p: Any) -> Spec:
-    return Spec(dy.shape, _grad_rule("dropout_grad", dy.shape, dy.dtype, mask.shape, mask.dtype)[1])
-
-
-def _dropout_grad(dy: Array, mask: Array, p: Any, out: Array | None = None) -> Any:
-    name = "dropout_grad"
-    precision, dtype = _cached_grad_rule(name, dy.shape, dy.dtype, mask.shape, mask.dtype)
-    if out is not None:
-        out = writable_target(name, out, dy.shape, dtype, (dy,))
-    result = KERNELS[precision].dropout(dy, None, mask, out, dtype, _one_chance(name, p), None)
-    return result if dy.ndim else result[()]
-
-
-def _grad_pullback(
-    inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool]
-) -> Sequence[Any]:
-    _, mask, p = inputs
-    return DROPOUT_GRAD(upstream, mask, p), None, _through_divisor(output, upstream, p, wanted[2])
-
-
-DROPOUT_GRAD = Op(
-    "dropout_grad", ("dy", "mask", "p"), _infer_grad, _dropout_grad, _grad_pullback, in_place=(0,)
-)
-
-
-def dropout_grad(dy: ArrayLike, mask: ArrayLike, p: float) -> Any:
-    """Return the gradient for the input of `dropout`: ``dy / (1 - p)`` where kept, or else 0.
-
-    Parameters
-    ----------
-    dy : array_like
-        The gradient for the output of `dropout`.
-    mask : array_like of bool
-        As `dropout` returned it. Broadcasts to `dy`.
-    p : float
-        As given to `dropout`.
-
-    Returns
-    -------
-    ndarray
-        Of the shape and dtype of `dy`.
-
-    Examples
-    --------
-    >>> xo.dropout_grad([1.0, 2.0, 3.0], [True, False, True], 0.5)
-    array([2., 0., 6.])
-    """
-    if type(dy) is type(mask) is ndarray and type(p) is float:
-        return _dropout_grad(dy, mask, p)
-    name = "dropout_grad"
-    return DROPOUT_GRAD(accept(name, "dy", dy), accept(name, "mask", mask), _one_chance(name, p))
-
-
-@names_errors
-def _bernoulli_rule(_function: str, p_shape: Shape, dtype: DType, shape: Shape) -> str:
-    check_broadcast("p", p_shape, "the draw", shape)
-    if not is_symbolic(shape) and math.prod(max(size, 1) for size in shape) > sys.maxsize:
-        raise ValueError(f"shape {shape} is larger than any array can be")
-    return compute_dtype(result_dtype("p", dtype)).name
-
-
-_cached_bernoulli_rule = cached(_bernoulli_rule)
-
-
-def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
-    _bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
-    return Spec(shape, BOOL)
-
-
-def _check_draw(p: Any, shape: Shape) -> str:
-    """Check what is known of the arguments, and name the kernels. A float is taken as checked."""
-    if type(p) is float:
-        return _cached_bernoulli_rule("bernoulli", (), FLOAT64, shape)
-    rule = (
-        _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
-    )
-    precision = rule("bernoulli", p.shape, p.dtype, shape)
-    if type(p) is ndarray:
-        _check_chances("bernoulli", p)
-    return precision
-
-
-def _draw(precision: str, p: Any, key: Array, shape: Shape, place: Place) -> Any:
-    kernels = KERNELS[precision]
-    if type(p) is float or p.size == 1:
-        result = np.empty(shape, BOOL)
-        kernels.bernoulli(None, p if type(p) is float else p.item(), key, result, place)
-    else:
-        result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
-        kernels.bernoulli(p, 0.0, key, result, place)
-    return result if shape else result[()]
-
-
-def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
-    return _draw(_check_draw(p, shape), p, key, shape, place)
-
-
-BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
-
-
-def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: Any = None) -> Any:
-    """Return booleans that are True with the chance p.
-
-    Parameters
-    ----------
-    p : array_like
-        Chances in [0, 1], each met to within 2**-33. Broadcasts to `shape`.
-    shape : int or tuple of ints, optional
-        That of `p` if left out.
-    rng : Generator, seed or None
-        As for `dropout`.
-
-    Returns
-    -------
-    ndarray of bool
-
-    Examples
-    --------
-    >>> xo.bernoulli([0.0, 0.3, 1.0], (100_000, 3), rng=0).mean(axis=0).round(2)
-    array([0. , 0.3, 1. ])
-    """
-    name = "bernoulli"
-    if not (type(p) is float and 0 <= p <= 1):
-        p = accept(name, "p", p)
-    if type(shape) is not tuple:
-        shape = np.shape(p) if shape is None else shape if np.iterable(shape) else (shape,)
-    sizes = sizes_of(name, shape)
-    lazy = type(p) is Expr or (sizes is not shape and is_symbolic(sizes))
-    precision = _check_draw(p, sizes)
-    key = _key_for(name, rng, lazy)
-    if type(key) is ndarray and type(p) in (float, ndarray):
-        return _draw(precision, p, key, sizes, None)
-    return BERNOULLI(p, key, shape=sizes)

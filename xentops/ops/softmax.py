@@ -13,46 +13,21 @@ from numpy.typing import ArrayLike
 from .._arrays import Array
 from .._op import Op, Spec
 from .._runtime import KERNELS
-from ..shape import Axis, Shape, normalize_axes
+from ..shape import Axis, Shape
 from . import softmax_numpy
-from ._common import (
+from ._arguments import accept, accept_logits, hashable_axis, real_option
+from ._dtypes import DType, compute_dtype, is_real, precision_of, result_dtype
+from ._results import deliver, writable_target
+from ._rules import (
     Described,
-    DType,
-    accept,
-    accept_logits,
     axis_bits,
     cached,
     check_bias_and_where,
     check_broadcast,
-    compute_dtype,
-    deliver,
+    class_axes,
     describe,
-    is_real,
     names_errors,
-    real_option,
-    result_dtype,
-    writable_target,
 )
-
-
-def hashable_axis(function: str, axis: Any) -> Axis:
-    """Return `axis` as an int, a tuple of ints or None; its range is checked with the shape."""
-    if axis is None or type(axis) is int:
-        return axis
-    given = axis if isinstance(axis, tuple | list) else (axis,)
-    if not all(np.ndim(a) == 0 and np.asarray(a).dtype.kind in "iu" for a in given):
-        raise TypeError(f"{function}: axis must be an int, a tuple of ints or None, got {axis!r}")
-    return tuple(map(int, given)) if given is axis else int(axis)
-
-
-def class_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
-    """As in NumPy's reductions, a scalar takes axis 0 and -1."""
-    return () if ndim == 0 and axis in (0, -1) else normalize_axes(axis, ndim)
-
-
-def precision_of(dtype: DType) -> str | None:
-    """Name the kernels for results of this dtype; None means the NumPy path."""
-    return compute_dtype(dtype).name if is_real(dtype) else None
 
 
 @names_errors

@@ -13,7 +13,9 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from .._windows import Window, patch_window
 from ..shape import Shape
-from ._common import DType, accept, cached, names_errors
+from ._arguments import accept, sizes_of
+from ._dtypes import DType
+from ._rules import cached, names_errors
 from .windows_rules import (
     Call,
     Pair,
@@ -22,7 +24,6 @@ from .windows_rules import (
     check_images,
     check_same,
     plan_call,
-    sizes_of,
     window_counts,
     window_maker,
 )

@@ -14,7 +14,9 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from .._windows import Window, pooling_window
 from ..shape import Shape, ShapeError, at_least
-from ._common import DType, accept, cached, names_errors
+from ._arguments import accept, sizes_of
+from ._dtypes import INT64, DType
+from ._rules import cached, names_errors
 from .windows_rules import (
     Call,
     Pair,
@@ -23,12 +25,10 @@ from .windows_rules import (
     check_images,
     check_same,
     plan_call,
-    sizes_of,
     window_counts,
     window_maker,
 )
 
-INDEX = np.dtype(np.int64)
 _window = window_maker(pooling_window)
 
 
@@ -49,12 +49,12 @@ _cached_pool_rule = cached(_pool_rule)
 
 def _infer_max(x: Any, window: Window, return_indices: bool) -> Any:
     spec = _pool_rule("max_pool2d", x.shape, x.dtype, window).spec
-    return (spec, Spec(spec.shape, INDEX)) if return_indices else spec
+    return (spec, Spec(spec.shape, INT64)) if return_indices else spec
 
 
 def _max_pool(x: Array, window: Window, return_indices: bool) -> Any:
     precision, shape, dtype, geometry = _cached_pool_rule("max_pool2d", x.shape, x.dtype, window)
-    return KERNELS[precision].max_pool(x, shape, dtype, geometry, INDEX if return_indices else None)
+    return KERNELS[precision].max_pool(x, shape, dtype, geometry, INT64 if return_indices else None)
 
 
 def _max_pullback(

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._op import Op, Spec, defer
 from .._windows import Window, geometry, window_count
-from ..shape import Shape, ShapeError, as_size, at_least, is_symbolic, same_shape
-from ._common import DType, accept, cached, compute_dtype, names_errors, result_dtype
+from ..shape import Shape, ShapeError, at_least, is_symbolic, same_shape
+from ._arguments import accept
+from ._dtypes import DType, compute_dtype, result_dtype
+from ._rules import cached, names_errors
 
 Pair: TypeAlias = int | tuple[int, int] | list[int]
 _SIMPLE = frozenset({int, bool, type(None)})
@@ -65,23 +67,6 @@ def check_images(name: str, shape: Shape) -> None:
             f"{name} has shape {shape}, but must have the 4 axes (N, C, H, W)"
             + hint.get(len(shape), "")
         )
-
-
-def sizes_of(function: str, shape: Any) -> Shape:
-    """Return the argument `shape` as a tuple of sizes; the same object if it is one of ints."""
-    if type(shape) is tuple:
-        for size in shape:
-            if type(size) is not int or size < 0:
-                break
-        else:
-            return shape
-    try:
-        sizes = tuple(map(as_size, (shape,) if isinstance(shape, str) else shape))
-    except TypeError:
-        raise TypeError(f"{function}: shape must be a tuple of ints, got {shape!r}") from None
-    if any(isinstance(size, int) and size < 0 for size in sizes):
-        raise ValueError(f"{function}: shape must hold no negative size, got {sizes}")
-    return sizes
 
 
 def call_with_shape(op: Op, *inputs: Any, shape: Shape, **params: Any) -> Any:

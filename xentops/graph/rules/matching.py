@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ..._op import CONSTANT, Expr, Op, is_floating
+from ...ops._rules import class_axes
 from ...ops.basics import BROADCAST_TO, RESHAPE
-from ...ops.softmax import class_axes
 from ...shape import pad_shape, reduce_shape
 
 Axes = tuple[int, ...]

@@ -23,7 +23,7 @@ from ...shape import (
     pad_shape,
     reduce_shape,
 )
-from .._common import sum_to_shape
+from .._broadcast import sum_to_shape
 from .elementwise import astype, where
 from .layout import broadcast_to, one_axis, reshape
 

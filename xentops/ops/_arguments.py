@@ -1,0 +1,110 @@
+"""Turn the arguments of a public function into the inputs and params of an op."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._arrays import as_array, is_masked, named_error
+from .._op import Expr, is_dask
+from ..shape import Axis, Shape, ShapeError, as_size
+from ._dtypes import is_real, result_dtype
+from ._rules import check_bias_and_where, describe
+
+# The types of optional arguments that need no conversion.
+ARRAY_OR_NONE = frozenset({np.ndarray, type(None)})
+
+
+def real_option(name: str, value: Any) -> float:
+    """Return an option that must be one finite real number."""
+    if type(value) is float and math.isfinite(value):
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1 and is_real(value.dtype):
+        value = value.item()
+    if not isinstance(value, numbers.Real):
+        got = f"an array of shape {value.shape}" if hasattr(value, "shape") else repr(value)
+        raise TypeError(f"{name} must be a single real number, got {got}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def integer_option(name: str, value: Any) -> int:
+    """Return an option that must be one int64."""
+    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name} must fit in int64, got {value}")
+    return operator.index(value)
+
+
+def hashable_axis(function: str, axis: Any) -> Axis:
+    """Return `axis` as an int, a tuple of ints or None; its range is checked with the shape."""
+    if axis is None or type(axis) is int:
+        return axis
+    given = axis if isinstance(axis, tuple | list) else (axis,)
+    if not all(np.ndim(a) == 0 and np.asarray(a).dtype.kind in "iu" for a in given):
+        raise TypeError(f"{function}: axis must be an int, a tuple of ints or None, got {axis!r}")
+    return tuple(map(int, given)) if given is axis else int(axis)
+
+
+def sizes_of(function: str, shape: Any) -> Shape:
+    """Return the argument `shape` as a tuple of sizes; the same object if it is one of ints."""
+    if type(shape) is tuple:
+        for size in shape:
+            if type(size) is not int or size < 0:
+                break
+        else:
+            return shape
+    try:
+        sizes = tuple(map(as_size, (shape,) if isinstance(shape, str) else shape))
+    except TypeError:
+        raise TypeError(f"{function}: shape must be a tuple of ints, got {shape!r}") from None
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError(f"{function}: shape must hold no negative size, got {sizes}")
+    return sizes
+
+
+def accept(function: str, name: str, value: Any) -> Any:
+    """Convert a required argument to an array, unless it is lazy or a Dask array."""
+    if type(value) is np.ndarray or isinstance(value, Expr) or is_dask(value):
+        return value
+    try:
+        return as_array(name, value)
+    except (TypeError, ValueError) as error:
+        raise named_error(function, error) from None
+
+
+def accept_optional(function: str, name: str, value: Any) -> Any:
+    return None if value is None else accept(function, name, value)
+
+
+def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> tuple[Any, ...]:
+    """Return (x, scale, where), with a mask moved to `where` and a lazy scale moved to x."""
+    where = accept_optional(function, "where", where)
+    if is_masked(x):
+        mask, x = np.ma.getmask(x), x.data
+        try:
+            check_bias_and_where(None, describe(where), name, x.shape)
+        except (TypeError, ValueError) as error:
+            raise named_error(function, error) from None
+        if mask is not np.ma.nomask:
+            where = ~mask if where is None else where & ~mask
+    x = accept(function, name, x)
+    if isinstance(scale, Expr):
+        if scale.shape != ():
+            raise ShapeError(f"{function}: scale has shape {scale.shape}; it must be one number")
+        dtype = result_dtype(name, x.dtype, numpy_path=True)
+        # Absent entries may hold NaN, which must not reach the gradient for the scale.
+        present = x if where is None else np.where(where, x, np.zeros((), x.dtype))
+        return (scale * present).astype(dtype), 1.0, where
+    if hasattr(scale, "__dlpack__"):  # a model's temperature is often a 0-d tensor
+        scale = accept(function, "scale", scale)
+    try:
+        return x, real_option("scale", scale), where
+    except (TypeError, ValueError) as error:
+        raise named_error(function, error) from None

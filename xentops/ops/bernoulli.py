@@ -1,0 +1,103 @@
+"""Bernoulli draws."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+from numpy.typing import ArrayLike
+
+from .._arrays import Array
+from .._op import Expr, Op, Spec
+from .._runtime import KERNELS
+from ..shape import Shape, is_symbolic
+from ._arguments import accept, sizes_of
+from ._dtypes import BOOL, FLOAT64, DType, compute_dtype, result_dtype
+from ._rules import cached, check_broadcast, names_errors
+from .sampling import Place, check_chances, key_for
+
+
+@names_errors
+def _bernoulli_rule(_function: str, p_shape: Shape, dtype: DType, shape: Shape) -> str:
+    check_broadcast("p", p_shape, "the draw", shape)
+    if not is_symbolic(shape) and math.prod(max(size, 1) for size in shape) > sys.maxsize:
+        raise ValueError(f"shape {shape} is larger than any array can be")
+    return compute_dtype(result_dtype("p", dtype)).name
+
+
+_cached_bernoulli_rule = cached(_bernoulli_rule)
+
+
+def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
+    _bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
+    return Spec(shape, BOOL)
+
+
+def _check_draw(p: Any, shape: Shape) -> str:
+    """Check what is known of the arguments, and name the kernels. A float is taken as checked."""
+    if type(p) is float:
+        return _cached_bernoulli_rule("bernoulli", (), FLOAT64, shape)
+    rule = (
+        _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
+    )
+    precision = rule("bernoulli", p.shape, p.dtype, shape)
+    if type(p) is ndarray:
+        check_chances("bernoulli", p)
+    return precision
+
+
+def _draw(precision: str, p: Any, key: Array, shape: Shape, place: Place) -> Any:
+    kernels = KERNELS[precision]
+    if type(p) is float or p.size == 1:
+        result = np.empty(shape, BOOL)
+        kernels.bernoulli(None, p if type(p) is float else p.item(), key, result, place)
+    else:
+        result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
+        kernels.bernoulli(p, 0.0, key, result, place)
+    return result if shape else result[()]
+
+
+def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
+    return _draw(_check_draw(p, shape), p, key, shape, place)
+
+
+BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
+
+
+def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: Any = None) -> Any:
+    """Return booleans that are True with the chance p.
+
+    Parameters
+    ----------
+    p : array_like
+        Chances in [0, 1], each met to within 2**-33. Broadcasts to `shape`.
+    shape : int or tuple of ints, optional
+        That of `p` if left out.
+    rng : Generator, seed or None
+        As for `dropout`.
+
+    Returns
+    -------
+    ndarray of bool
+
+    Examples
+    --------
+    >>> xo.bernoulli([0.0, 0.3, 1.0], (100_000, 3), rng=0).mean(axis=0).round(2)
+    array([0. , 0.3, 1. ])
+    """
+    name = "bernoulli"
+    if not (type(p) is float and 0 <= p <= 1):
+        p = accept(name, "p", p)
+    if type(shape) is not tuple:
+        shape = np.shape(p) if shape is None else shape if np.iterable(shape) else (shape,)
+    sizes = sizes_of(name, shape)
+    lazy = type(p) is Expr or (sizes is not shape and is_symbolic(sizes))
+    precision = _check_draw(p, sizes)
+    key = key_for(name, rng, lazy)
+    if type(key) is ndarray and type(p) in (float, ndarray):
+        return _draw(precision, p, key, sizes, None)
+    return BERNOULLI(p, key, shape=sizes)
