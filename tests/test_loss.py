@@ -4,7 +4,7 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops import loss as loss_op
+from xentops.ops import loss_gradients
 
 from . import reference
 from .strategies import (
@@ -83,7 +83,7 @@ def test_gradients_match_finite_differences(rng):
     upstream = rng.standard_normal(np.shape(xo.cross_entropy(x, labels, **options)))
     wrt = tuple(rng.permutation(list(arguments))[: rng.integers(1, 5)].tolist())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss_op, "CHUNK", 3000)
+        patch.setattr(loss_gradients, "CHUNK", 3000)
         _, gradients = xo.cross_entropy_and_grad(x, labels, wrt=wrt, upstream=upstream, **options)
     for name, gradient in zip(wrt, gradients, strict=True):
         value = reference.wide(arguments[name])

@@ -21,7 +21,7 @@ from .._op import Op, Spec
 from ..ops._broadcast import sum_to_shape
 from ..ops._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
 from ..ops._rules import describe
-from ..ops.loss import CROSS_ENTROPY
+from ..ops.loss_op import CROSS_ENTROPY
 from ..ops.loss_rows import Rows, reject_labels, times_unless_zero
 from ..ops.loss_rules import LossOptions, LossPlan, loss_rule
 from .grid import Dims, Grid, Operand, broadcast_operand, rechunk

@@ -11,21 +11,21 @@ from numpy.typing import ArrayLike
 
 from .._arrays import Array
 from .._op import Expr, Op, Spec
-from ._arguments import accept, accept_logits, accept_optional
+from ._arguments import ARRAY_OR_NONE, accept, accept_logits, accept_optional
 from ._dtypes import FLOAT32, FLOAT64, INT64
 from ._results import deliver, is_column_major
 from ._rules import describe
 from .linear_chunks import ChunkedRun, run_whole
 from .linear_rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
-from .loss import CROSS_ENTROPY, group_gradients, plain_call
-from .loss_curvature import pullback_through, without_unseen
+from .loss import bare_call, group_gradients
+from .loss_curvature import loss_pullback, without_unseen
+from .loss_op import CROSS_ENTROPY
 from .loss_rows import Rows
-from .loss_rules import LossOptions, gradient_names, loss_options
+from .loss_rules import IGNORE_INDEX, SCALE, GivenOptions, LossOptions, gradient_names, loss_options
 
 INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
 _FACTORS = ("x", "w")
 _NATIVE = FLOAT64, FLOAT32
-_PLAIN = frozenset({np.ndarray, type(None)})
 
 
 def _infer(
@@ -86,48 +86,33 @@ def _unfused_loss(x: Any, w: Any, labels: Any, *optional_and_options: Any) -> An
     return CROSS_ENTROPY(logits, labels, *optional, None, options=options, wrt=())[0]
 
 
-def _pullback(
-    inputs: Sequence[Any],
-    _outputs: Sequence[Any],
-    upstreams: Sequence[Any],
-    wanted: Sequence[bool],
-    options: LossOptions,
-    wrt: tuple[str, ...],
-) -> Sequence[Any]:
-    names = tuple(itertools.compress(INPUTS, wanted))
-    if wrt or not set(names) <= set(GRADIENTS):
-        arguments = dict(zip(INPUTS, inputs, strict=True))
-        return pullback_through(_unfused_loss, arguments, upstreams, wanted, options, wrt)
-    results = LINEAR_CROSS_ENTROPY(*inputs[:-1], upstreams[0], options=options, wrt=names)
-    return [results[1 + names.index(name)] if name in names else None for name in INPUTS]
+def _pullback(*call: Any, **params: Any) -> Sequence[Any]:
+    return loss_pullback(LINEAR_CROSS_ENTROPY, GRADIENTS, _unfused_loss, *call, **params)
 
 
 LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl, _pullback)
 
 
-def _dispatch(
-    arrays: tuple[Any, ...], options: tuple[Any, ...], wrt: tuple[str, ...]
-) -> tuple[Any, ...]:
-    """`options` are in the order of `LossOptions`."""
+def _call(arrays: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) -> tuple[Any, ...]:
     function = function_name(wrt)
     x, w, labels, sample_weight, class_weight, bias, where, upstream = arrays
-    plain = type(x) is type(w) is type(labels) is np.ndarray and type(options[4]) is float
+    plain = type(x) is type(w) is type(labels) is np.ndarray and type(given[SCALE]) is float
     bare = sample_weight is class_weight is bias is where is upstream is None
-    if plain and (bare or _PLAIN.issuperset(map(type, arrays))):
-        return _impl(*arrays, loss_options(function, *options), wrt)  # type: ignore[call-arg]
-    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), options[4], None)
+    if plain and (bare or ARRAY_OR_NONE.issuperset(map(type, arrays))):
+        return _impl(*arrays, loss_options(function, given, given[SCALE]), wrt)  # type: ignore[call-arg]
+    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), given[SCALE], None)
     named = zip(INPUTS[3:], arrays[3:], strict=True)
     results = LINEAR_CROSS_ENTROPY(
         x,
         accept(function, "w", w),
         accept(function, "labels", labels),
         *(accept_optional(function, name, value) for name, value in named),
-        options=loss_options(function, *options[:4], scale, *options[5:]),
+        options=loss_options(function, given, scale),
         wrt=wrt,
     )
-    if isinstance(options[4], Expr):  # it has gone into x
+    if isinstance(given[SCALE], Expr):  # it has gone into x
         return tuple(
-            (result * options[4]).astype(x.dtype) if name == "x" else result
+            (result * given[SCALE]).astype(x.dtype) if name == "x" else result
             for result, name in itertools.zip_longest(results, ("loss", *wrt))
         )
     return results
@@ -137,8 +122,8 @@ def _ordered_like(matrix: Any, gradient: Array) -> Array:
     return np.asfortranarray(gradient) if is_column_major(matrix) else gradient
 
 
-def _tiny_call(x: Any, w: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
-    """`plain_call` on the logits of two tiny, plain matrices, where every microsecond shows."""
+def _tiny_call(x: Any, w: Any, labels: Any, given: GivenOptions, gradient: bool) -> Any:
+    """`bare_call` on the logits of two tiny, plain matrices, where every microsecond shows."""
     if not (type(x) is type(w) is np.ndarray and (x.dtype is w.dtype in _NATIVE)):
         return None
     try:
@@ -146,9 +131,9 @@ def _tiny_call(x: Any, w: Any, labels: Any, given: tuple[Any, ...], gradient: bo
     except ValueError:
         return None
     fits = features == width and (rows + features) * classes + rows * features <= TINY
-    if not fits or given[3] is not None:  # ignored rows may hold NaN
+    if not fits or given[IGNORE_INDEX] is not None:  # ignored rows may hold NaN
         return None
-    return plain_call(x.dot(w.T), labels, given, gradient)
+    return bare_call(x.dot(w.T), labels, given, gradient)
 
 
 def linear_cross_entropy(
@@ -204,7 +189,7 @@ def linear_cross_entropy(
     bare = sample_weight is class_weight is bias is where is None
     if not (bare and (results := _tiny_call(x, w, labels, given, False))):
         arrays = x, w, labels, sample_weight, class_weight, bias, where, None
-        results = _dispatch(arrays, given, ())
+        results = _call(arrays, given, ())
     return results if return_argmax else results[0]
 
 
@@ -257,8 +242,9 @@ def linear_cross_entropy_and_grad(
     given = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
     bare = sample_weight is class_weight is bias is where is upstream is None
     if bare and wrt is _FACTORS and (pair := _tiny_call(x, w, labels, given, True)):
-        return pair[0], (_ordered_like(x, pair[1].dot(w)), _ordered_like(w, pair[1].T.dot(x)))
+        loss, dz = pair
+        return loss, (_ordered_like(x, dz.dot(w)), _ordered_like(w, dz.T.dot(x)))
     names = _FACTORS if wrt is _FACTORS else gradient_names(function_name(_FACTORS), wrt, GRADIENTS)
     arrays = x, w, labels, sample_weight, class_weight, bias, where, upstream
-    results = _dispatch(arrays, given, names)
+    results = _call(arrays, given, names)
     return results if isinstance(wrt, str) else group_gradients(results, len(names))

@@ -14,7 +14,7 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
 from . import softmax_numpy
-from ._arguments import accept_logits, hashable_axis
+from ._arguments import ARRAY_OR_NONE, accept_logits, hashable_axis
 from ._dtypes import FLOAT32, DType, precision_of, result_dtype
 from ._results import deliver, new_rows, writable_target
 from ._rules import Described, axis_bits, cached, class_axes, describe, names_errors
@@ -246,9 +246,13 @@ def logsumexp(
     >>> float(result), float(sign)
     (999.0, -1.0)
     """
-    plain = type(x) is ndarray and type(scale) is float and b is bias is where is None
-    if plain and (axis is None or type(axis) is int):
-        return _impl(x, None, None, None, axis, scale, bool(keepdims), return_sign, out)  # type: ignore[arg-type]
+    if (
+        type(x) is ndarray
+        and type(scale) is float
+        and (axis is None or type(axis) is int)
+        and (b is bias is where is None or {type(b), type(bias), type(where)} <= ARRAY_OR_NONE)
+    ):
+        return LOGSUMEXP.impl(x, bias, where, b, axis, scale, bool(keepdims), return_sign, out)
     logits, scale, where = accept_logits("logsumexp", "x", x, scale, where)
     if type(b) in (bool, int, float, complex) and logits.dtype.kind not in "biu":
         # A Python number takes the precision of x, as in NumPy.

@@ -1,4 +1,9 @@
-"""Cross-entropy and its gradients."""
+"""`cross_entropy` and `cross_entropy_and_grad`.
+
+A small call costs what Python spends on it, so each takes the first of three ways that fits:
+`bare_call`, `_array_call` or `_general_call`. The first two return None to pass a call on, and
+leave errors in shapes and options to the last.
+"""
 
 from __future__ import annotations
 
@@ -11,243 +16,130 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from .._arrays import Array
-from .._op import Op, Spec
 from .._runtime import KERNELS
+from ..shape import Shape
 from ._arguments import accept, accept_logits, accept_optional
-from ._broadcast import chunk_of, row_chunks, sum_to_shape
-from ._dtypes import FLOAT64, INT64
-from ._results import deliver, new_rows, writable_target
-from ._rules import describe
-from .loss_curvature import pullback_through, spelled_out_loss
-from .loss_rows import Rows, times_unless_zero
+from ._dtypes import DType
+from ._rules import Described
+from .loss_op import CROSS_ENTROPY, evaluate, function_name
 from .loss_rules import (
+    AXIS,
     GRADIENTS,
-    LossOptions,
-    cached_loss_rule,
+    IGNORE_INDEX,
+    SCALE,
+    GivenOptions,
+    LossPlan,
     gradient_names,
     loss_options,
     loss_rule,
 )
 
-INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
-_ARRAY_OR_NONE = frozenset({ndarray, type(None)})
-CHUNK = 1 << 18  # values held at once for the gradients that the loss kernel does not write
 
-
-def _function_name(wrt: tuple[str, ...]) -> str:
-    return "cross_entropy_and_grad" if wrt else "cross_entropy"
-
-
-def _infer(
-    logits: Any, labels: Any, *optional: Any, options: LossOptions, wrt: tuple[str, ...]
-) -> tuple[Spec, ...]:
-    required = logits.shape, logits.dtype, labels.shape, labels.dtype
-    described = tuple(map(describe, optional))
-    return loss_rule(_function_name(wrt), *required, described, options, wrt).results
-
-
-@np.errstate(all="ignore")
-def _label_gradient(rows: Rows, logits: Array, bias: Array | None, where: Array | None) -> Array:
-    plan = rows.plan
-    kernels, options = KERNELS[plan.precision], plan.options
-    # Class weights make a mean's divisor depend on the labels.
-    through_divisor = options.reduction == "mean" and rows.class_weight is not None
-    offset = rows.run(logits, bias, where, None, 1.0) if through_divisor else 0.0
-    gradient = kernels.new_like(logits, plan.dtype)
-    for chunk in row_chunks(logits, plan.axis, CHUNK):
-        part, inside = rows.chunk(chunk), chunk_of(where, chunk)
-        change = kernels.softmax(
-            logits[chunk],
-            chunk_of(bias, chunk),
-            inside,
-            None,
-            plan.loss_dtype,
-            1 << plan.axis,
-            options.scale,
-            True,
-            options.softcap or 0.0,
-        )
-        if options.label_smoothing == 1:
-            change.fill(0)
-        change *= options.label_smoothing - 1
-        change -= offset
-        factors = part.loss_factors()
-        if part.weights is not None:
-            factors = times_unless_zero(part.weights, factors)
-        for factor in (factors, rows.class_weight, inside):
-            if factor is not None:
-                change *= factor.astype(plan.loss_dtype)
-                if not factor.all():
-                    np.copyto(change, 0, where=factor == 0)
-        gradient[chunk] = change
-    return gradient
-
-
-@np.errstate(all="ignore")
-def _run_with_bias_gradient(
-    rows: Rows,
-    logits: Array,
-    bias: Array,
-    where: Array | None,
-    grad: Array | None,
-    per_row: Sequence[Array | None],
-) -> tuple[float, Array]:
-    plan = rows.plan
-    if grad is not None and plan.options.scale == 1 and plan.dtype == plan.loss_dtype:
-        return rows.run(logits, bias, where, grad, 1.0, *per_row), sum_to_shape(grad, bias.shape)
-    loss = 0.0
-    total = np.zeros_like(bias, FLOAT64 if bias.size <= CHUNK else plan.loss_dtype)
-    per_row = [a if a is None else np.expand_dims(a, plan.axis) for a in per_row]
-    for chunk in row_chunks(logits, plan.axis, CHUNK):
-        dz = KERNELS[plan.precision].new_like(logits[chunk], plan.loss_dtype)
-        own_bias, own_where, own_total, *outputs = (
-            chunk_of(array, chunk) for array in (bias, where, total, *per_row)
-        )
-        loss += rows.chunk(chunk).run(logits[chunk], own_bias, own_where, dz, 1.0, *outputs)
-        own_total += sum_to_shape(dz, own_total.shape)
-        if grad is not None:
-            np.multiply(dz, plan.options.scale, out=grad[chunk], casting="unsafe")
-    return loss, total.astype(plan.dtype, copy=False)
-
-
-def _impl(
-    logits: Array,
-    labels: Array,
-    sample_weight: Array | None,
-    class_weight: Array | None,
-    bias: Array | None,
-    where: Array | None,
-    upstream: Array | None,
-    options: LossOptions,
+@functools.lru_cache(maxsize=1024)
+def _array_plan(
+    shape: Shape,
+    dtype: DType,
+    label_shape: Shape,
+    label_dtype: DType,
+    optional: tuple[Described, ...] | None,
+    given: GivenOptions,
     wrt: tuple[str, ...],
-    out: Array | None = None,
-) -> tuple[Any, ...]:
-    optional = None
-    if not (sample_weight is class_weight is bias is where is upstream is None):
-        optional = tuple(map(describe, (sample_weight, class_weight, bias, where, upstream)))
-    plan = cached_loss_rule(
-        "cross_entropy_and_grad" if wrt else "cross_entropy",
-        logits.shape,
-        logits.dtype,
-        labels.shape,
-        labels.dtype,
-        optional,
-        options,
-        wrt,
+    *_types: type,
+) -> LossPlan:
+    """Check shapes and options in one lookup. `_types` keeps an axis of 1.0 from passing for 1."""
+    function = function_name(wrt)
+    options = loss_options(function, given, given[SCALE])
+    return loss_rule(function, shape, dtype, label_shape, label_dtype, optional, options, wrt)
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare_plan(
+    shape: Shape, dtype: DType, label_shape: Shape, label_dtype: DType, given: Any, *types: type
+) -> Any:
+    plan = _array_plan(shape, dtype, label_shape, label_dtype, None, given, (), *types)
+    options = plan.options
+    fits = options.reduction != "none" and not options.return_argmax and plan.classes
+    if fits and (plan.dense or label_dtype.kind in "biu"):
+        mean = options.reduction != "sum"
+        return plan.precision, plan.kernel_options, plan.axis, plan.dense, mean, plan.dtype
+    return None
+
+
+def bare_call(logits: Any, labels: Any, given: GivenOptions, gradient: bool) -> Any:
+    """Reduce the loss of two NumPy arrays in one call of the kernels."""
+    if not type(logits) is type(labels) is ndarray:
+        if type(logits) is not ndarray or not isinstance(labels, int | np.integer):
+            return None
+        labels = np.array(labels)
+    try:
+        plan = _bare_plan(
+            logits.shape,
+            logits.dtype,
+            labels.shape,
+            labels.dtype,
+            given,
+            given[AXIS].__class__,
+            given[IGNORE_INDEX].__class__,
+        )
+    except (TypeError, ValueError):
+        return None
+    if plan is None:
+        return None
+    precision, options, axis, dense, mean, dtype = plan
+    return KERNELS[precision].plain_cross_entropy(
+        logits, labels, options, axis, dense, mean, dtype if gradient else None
     )
-    rows = Rows(plan, labels, sample_weight, class_weight, upstream)
-    grad = losses = plain_losses = argmax = None
-    if out is not None:
-        if "logits" not in wrt:
-            raise ValueError(
-                f"{plan.function}: out receives the logits' gradient, so wrt needs 'logits'"
-            )
-        in_step = (logits, labels if plan.dense else None, bias)
-        others = (None if plan.dense else labels, sample_weight, class_weight, where, upstream)
-        grad = writable_target(plan.function, out, logits.shape, plan.dtype, in_step, others)
-    elif "logits" in wrt:
-        grad = KERNELS[plan.precision].new_like(logits, plan.dtype)
-    if options.reduction == "none":
-        losses = new_rows(logits, plan.row_shape, plan.loss_dtype)
-    if options.return_argmax:
-        argmax = new_rows(logits, plan.row_shape, INT64)
-
-    results: list[Any]
-    if not wrt or wrt == ("logits",):
-        loss = rows.run(logits, bias, where, grad, options.scale, losses, None, argmax)
-        results = [] if grad is None else [grad if out is None else deliver(grad, out)]
-    else:
-        # What needs the logits or the labels comes before the kernel, which may overwrite them.
-        gradients = {}
-        if "labels" in wrt:
-            gradients["labels"] = _label_gradient(rows, logits, bias, where)
-        if "sample_weight" in wrt:
-            plain_losses, mass = np.empty(plan.row_shape, plan.loss_dtype), rows.label_mass()
-        per_row = losses, plain_losses, argmax
-        if bias is not None and "bias" in wrt:
-            loss, gradients["bias"] = _run_with_bias_gradient(
-                rows, logits, bias, where, grad, per_row
-            )
-        else:
-            loss = rows.run(logits, bias, where, grad, options.scale, *per_row)
-        if plain_losses is not None and sample_weight is not None:
-            plain_losses = plain_losses.reshape(plan.kept_shape)
-            gradients["sample_weight"] = rows.weight_gradient(
-                plain_losses, loss, mass, sample_weight.shape
-            )
-        if grad is not None:
-            gradients["logits"] = grad
-        results = [deliver(gradients[name], out if name == "logits" else None) for name in wrt]
-    if argmax is not None:
-        results.append(deliver(argmax, None))
-    return plan.loss_dtype.type(loss) if losses is None else deliver(losses, None), *results
 
 
-def _prepare(*specs: Any, options: LossOptions, wrt: tuple[str, ...]) -> Any:
-    """Spare a plan's training step the checks that its shapes and buffers have already passed."""
-    (shape, given_dtype), label_spec, *optional = specs
-    required = shape, given_dtype, label_spec.shape, label_spec.dtype
-    described = tuple(map(describe, optional))
-    plan = cached_loss_rule(_function_name(wrt), *required, described, options, wrt)
-    with_bias = wrt == ("logits", "bias") and options.scale == 1 and plan.dtype == plan.loss_dtype
-    if (
-        options.reduction == "none"
-        or options.return_argmax
-        or not (with_bias or wrt == ("logits",))
-    ):
-        return functools.partial(_impl, options=options, wrt=wrt)
-    scalar, dtype = plan.loss_dtype.type, plan.dtype
-
-    def run(logits: Array, labels: Array, *optional: Any, out: Any = None) -> tuple[Any, ...]:
-        sample_weight, class_weight, bias, where, upstream = optional
-        if out is None or out.dtype is not dtype:
-            out = KERNELS[plan.precision].new_like(logits, dtype)
-        rows = Rows(plan, labels, sample_weight, class_weight, upstream)
-        loss = scalar(rows.run(logits, bias, where, out, options.scale))
-        return (loss, out, sum_to_shape(out, bias.shape)) if with_bias else (loss, out)
-
-    return run
-
-
-def _pullback(
-    inputs: Sequence[Any],
-    _outputs: Sequence[Any],
-    upstreams: Sequence[Any],
-    wanted: Sequence[bool],
-    options: LossOptions,
+def _array_call(
+    logits: Any,
+    labels: Any,
+    optional: tuple[Any, ...],
+    given: GivenOptions,
     wrt: tuple[str, ...],
-) -> Sequence[Any]:
-    names = tuple(name for name, needed in zip(INPUTS, wanted, strict=True) if needed)
-    names = tuple(name for name in names if name in GRADIENTS)
-    if wrt or wanted[INPUTS.index("class_weight")]:
-        arguments = dict(zip(INPUTS, inputs, strict=True))
-        return pullback_through(spelled_out_loss, arguments, upstreams, wanted, options, wrt)
-    _, *gradients = CROSS_ENTROPY(*inputs[:-1], upstreams[0], options=options, wrt=names)
-    by_name = dict(zip(names, gradients, strict=False))
-    return [by_name.get(name) for name in INPUTS]
+    out: Any,
+) -> Any:
+    """Take NumPy arrays, with any options."""
+    if not type(logits) is type(labels) is ndarray:
+        return None
+    described: list[Described] = []
+    for array in optional:
+        if array is None:
+            described.append(None)
+        elif type(array) is ndarray:
+            described.append((array.shape, array.dtype))
+        else:
+            return None
+    try:
+        plan = _array_plan(
+            logits.shape,
+            logits.dtype,
+            labels.shape,
+            labels.dtype,
+            tuple(described),
+            given,
+            wrt,
+            given[AXIS].__class__,
+            given[IGNORE_INDEX].__class__,
+        )
+    except (TypeError, ValueError):
+        return None
+    sample_weight, class_weight, bias, where, upstream = optional
+    return evaluate(plan, logits, labels, sample_weight, class_weight, bias, where, upstream, out)
 
 
-CROSS_ENTROPY = Op(
-    "cross_entropy",
-    INPUTS,
-    _infer,
-    _impl,
-    _pullback,
-    prepare=_prepare,
-    in_place=(0,),
-    out_result=lambda options, wrt: 1 + wrt.index("logits") if "logits" in wrt else None,
-)
-
-
-def _call(
-    function: str, arrays: Sequence[Any], options: Sequence[Any], wrt: tuple[str, ...], out: Any
-) -> tuple[Any, ...]:
-    """The general way in, for any container and for lazy and Dask arguments."""
-    logits, labels, sample_weight, class_weight, bias, where, upstream = arrays
-    ready = logits is not None and labels is not None and type(options[4]) is float
-    if _ARRAY_OR_NONE.issuperset(map(type, arrays)) and ready:
-        return CROSS_ENTROPY.impl(*arrays, loss_options(function, *options), wrt, out)
-    logits, scale, where = accept_logits(function, "logits", logits, options[4], where)
+def _general_call(
+    logits: Any,
+    labels: Any,
+    optional: tuple[Any, ...],
+    given: GivenOptions,
+    wrt: tuple[str, ...],
+    out: Any,
+) -> Any:
+    """Take any container, and lazy and Dask arguments."""
+    function = function_name(wrt)
+    sample_weight, class_weight, bias, where, upstream = optional
+    logits, scale, where = accept_logits(function, "logits", logits, given[SCALE], where)
     return CROSS_ENTROPY(
         logits,
         accept(function, "labels", labels),
@@ -256,47 +148,9 @@ def _call(
         accept_optional(function, "bias", bias),
         where,
         accept_optional(function, "upstream", upstream),
-        options=loss_options(function, *options[:4], scale, *options[5:]),
+        options=loss_options(function, given, scale),
         wrt=wrt,
         out=out,
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _plain_plan(
-    shape: Any, dtype: Any, label_shape: Any, label_dtype: Any, given: Any, *_types: type
-) -> Any:
-    options = loss_options("", *given)
-    plan = loss_rule("", shape, dtype, label_shape, label_dtype, None, options, ())
-    fits = options.reduction != "none" and not options.return_argmax and plan.classes
-    if fits and (plan.dense or label_dtype.kind in "biu"):
-        mean = options.reduction != "sum"
-        return plan.precision, plan.kernel_options, plan.axis, plan.dense, mean, plan.dtype
-    return None
-
-
-def plain_call(logits: Any, labels: Any, given: tuple[Any, ...], gradient: bool) -> Any:
-    """The short way in, for two arrays and a reduction. None leaves the call, or its error, to
-    `_call`."""
-    if not type(logits) is type(labels) is ndarray:
-        if type(logits) is not ndarray or not isinstance(labels, int | np.integer):
-            return None
-        labels = np.array(labels)
-    try:
-        # The types keep an axis or ignore_index of 1.0 from passing for 1.
-        precision, options, axis, dense, mean, dtype = _plain_plan(
-            logits.shape,
-            logits.dtype,
-            labels.shape,
-            labels.dtype,
-            given,
-            given[0].__class__,
-            given[3].__class__,
-        )
-    except (TypeError, ValueError):
-        return None
-    return KERNELS[precision].plain_cross_entropy(
-        logits, labels, options, axis, dense, mean, dtype if gradient else None
     )
 
 
@@ -364,10 +218,10 @@ def cross_entropy(
     array([0.5 , 0.75])
     """
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
-    plain = sample_weight is class_weight is bias is where is None
-    if not (plain and (results := plain_call(logits, labels, given, False))):
-        arrays = logits, labels, sample_weight, class_weight, bias, where, None
-        results = _call("cross_entropy", arrays, given, (), None)
+    bare = sample_weight is class_weight is bias is where is None
+    if not (bare and (results := bare_call(logits, labels, given, False))):
+        call = logits, labels, (sample_weight, class_weight, bias, where, None), given, (), None
+        results = _array_call(*call) or _general_call(*call)
     return results if return_argmax else results[0]
 
 
@@ -421,12 +275,12 @@ def cross_entropy_and_grad(
     """
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
     single = isinstance(wrt, str)
-    plain = sample_weight is class_weight is bias is where is upstream is out is None
-    if plain and single and wrt == "logits" and (pair := plain_call(logits, labels, given, True)):
+    bare = sample_weight is class_weight is bias is where is upstream is out is None
+    if bare and single and wrt == "logits" and (pair := bare_call(logits, labels, given, True)):
         return pair
     names = gradient_names("cross_entropy_and_grad", wrt, GRADIENTS)
-    arrays = logits, labels, sample_weight, class_weight, bias, where, upstream
-    results = _call("cross_entropy_and_grad", arrays, given, names, out)
+    call = logits, labels, (sample_weight, class_weight, bias, where, upstream), given, names, out
+    results = _array_call(*call) or _general_call(*call)
     return results if single else group_gradients(results, len(names))
 
 

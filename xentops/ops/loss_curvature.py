@@ -1,16 +1,18 @@
-"""The derivatives that the loss kernels do not give: higher orders, and those for class weights.
+"""The pullback of the loss ops.
 
-They come from differentiating the loss spelled out in ordinary ops.
+The derivatives that their kernels do not give, of higher order or for class weights, come from
+differentiating the loss spelled out in ordinary ops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._op import as_expr, defer_gradients, is_floating, variable
+from .._op import Op, as_expr, defer_gradients, is_floating, variable
 from ..shape import Shape, reduce_shape
 from ._dtypes import compute_dtype, result_dtype
 from .logsumexp import logsumexp
@@ -18,9 +20,12 @@ from .loss_rules import LossOptions
 from .softmax import log_softmax
 
 
-def pullback_through(
-    loss: Callable[..., Any],
-    arguments: Mapping[str, Any],
+def loss_pullback(
+    op: Op,
+    own_gradients: tuple[str, ...],
+    spelled_out: Callable[..., Any],
+    inputs: Sequence[Any],
+    _outputs: Sequence[Any],
     upstreams: Sequence[Any],
     wanted: Sequence[bool],
     options: LossOptions,
@@ -28,23 +33,28 @@ def pullback_through(
 ) -> list[Any]:
     """Return the pullback of an op whose results are a loss and its gradients for `wrt`.
 
-    `arguments` names the op's inputs. `loss` takes them, without the last one, "upstream", and
-    then `options`. It must be written in ops other than the one being differentiated.
+    `own_gradients` are the names that `wrt` may hold. `spelled_out` computes the loss without `op`
+    from its inputs but the last, "upstream", and then `options`.
     """
-    asked = [name for name, needed in zip(arguments, wanted, strict=True) if needed]
-    named = dict(arguments)
-    for name in {*asked, *wrt}:
-        x = named[name]
-        named[name] = variable(x if is_floating(x.dtype) else x.astype(np.float64))
-    *inputs, weights = named.values()
-    value = loss(*inputs, options)
-    results = [value]
-    if wrt:
-        weighted = value if weights is None else value * _per_row(weights, value.shape, options)
-        results += defer_gradients(weighted.sum(), [named[name] for name in wrt])
-    total = sum((u * x).sum() for u, x in zip(upstreams, results, strict=False) if u is not None)
-    found = defer_gradients(as_expr(total), [named[name] for name in asked])
-    return [dict(zip(asked, found, strict=True)).get(name) for name in arguments]
+    asked = tuple(itertools.compress(op.input_names, wanted))
+    if not wrt and set(asked) <= set(own_gradients):
+        _, *found = op(*inputs[:-1], upstreams[0], options=options, wrt=asked)
+    else:
+        named = dict(zip(op.input_names, inputs, strict=True))
+        for name in {*asked, *wrt}:
+            x = named[name]
+            named[name] = variable(x if is_floating(x.dtype) else x.astype(np.float64))
+        *arguments, weights = named.values()
+        loss = spelled_out(*arguments, options)
+        results = [loss]
+        if wrt:
+            weighted = loss if weights is None else loss * _per_row(weights, loss.shape, options)
+            results += defer_gradients(weighted.sum(), [named[name] for name in wrt])
+        pairs = zip(upstreams, results, strict=False)
+        total = sum((u * x).sum() for u, x in pairs if u is not None)
+        found = list(defer_gradients(as_expr(total), [named[name] for name in asked]))
+    by_name = dict(zip(asked, found, strict=False))  # an argmax may follow
+    return [by_name.get(name) for name in op.input_names]
 
 
 def without_unseen(x: Any, labels: Any, sample_weight: Any, options: LossOptions) -> Any:

@@ -5,6 +5,7 @@ Rows are weighed once, so the logits may then come whole or in chunks.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -54,8 +55,9 @@ def _per_row(plan: LossPlan, values: Array) -> Array:
     values = values.astype(FLOAT64, copy=False)
     if values.ndim == len(plan.kept_shape):
         return values
-    shape, axis = values.shape, plan.axis
-    return values.reshape(() if values.size == 1 else (*shape[:axis], 1, *shape[axis:]))
+    if values.size == 1:
+        return values.reshape(())
+    return values[(slice(None),) * plan.axis + (None,)]
 
 
 class Rows:
@@ -76,10 +78,8 @@ class Rows:
         self.labels = labels if plan.dense or labels.dtype == INT64 else _as_indices(plan, labels)
         self.weights = None if sample_weight is None else _per_row(plan, sample_weight)
         self.class_weight = class_weight
-        if class_weight is not None:
-            self.class_weight = class_weight.reshape(
-                class_weight.shape + (1,) * (len(plan.row_shape) - plan.axis)
-            )
+        if class_weight is not None and (later_axes := len(plan.row_shape) - plan.axis):
+            self.class_weight = class_weight.reshape(class_weight.shape + (1,) * later_axes)
         # The upstream gradient is one factor, or an array per row.
         self.factor, self.upstream = 1.0, None
         if upstream is not None and upstream.size == 1:
@@ -88,14 +88,12 @@ class Rows:
             self.upstream = _per_row(plan, upstream)
 
         reduction = plan.options.reduction
-        self.divisor = 1.0
-        if reduction == "mean" or reduction == "mean_nonzero":
-            totals = self._weigh(self.weights, class_weight)
-            self.divisor = totals and totals[reduction != "mean"]
-        else:
-            totals = plan.dense or self._weigh(None, None)
+        mean = reduction == "mean" or reduction == "mean_nonzero"
+        totals = self._weigh(self.weights, class_weight) if mean else self._weigh(None, None)
         if totals is None:
             reject_labels(plan, labels)
+        weight, counted = totals
+        self.divisor: float = weight if reduction == "mean" else counted if mean else 1.0
 
     def _weigh(self, weights: Array | None, class_weight: Array | None) -> Any:
         """Return the total row weight and the rows that have any; None for a bad label."""
@@ -106,10 +104,10 @@ class Rows:
             if class_weight is not None:
                 weights = times_unless_zero(1.0 if weights is None else weights, self.label_mass())
             if weights is None:
-                return (float(np.prod(plan.row_shape)),) * 2
+                return (float(math.prod(plan.row_shape)),) * 2
             return float(weights.sum()), float(np.count_nonzero(weights))
         return KERNELS[plan.precision].scan_labels(
-            labels, weights, class_weight, plan.classes, plan.kernel_options[-1]
+            labels, weights, class_weight, plan.classes, plan.ignored_label
         )
 
     def label_mass(self) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from .._op import Spec
 from ..shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
@@ -25,6 +25,11 @@ class LossOptions(NamedTuple):
     softcap: float | None = None
     z_loss: float = 0.0
     return_argmax: bool = False
+
+
+# The options as the user gave them, in the order of `LossOptions`. A bare tuple is quicker to make.
+GivenOptions: TypeAlias = tuple[Any, ...]
+AXIS, IGNORE_INDEX, SCALE = map(LossOptions._fields.index, ("axis", "ignore_index", "scale"))
 
 
 @names_errors
@@ -54,17 +59,21 @@ def _check_options(_function: str, *given: Any) -> LossOptions:
 _cached_options = cached(_check_options)
 
 
-def loss_options(*function_and_options: Any) -> LossOptions:
-    """Check the options, given after the function's name in the order of `LossOptions`."""
+def loss_options(function: str, given: GivenOptions, scale: Any) -> LossOptions:
+    """Check the options, with `scale` in place of the given one, which may have been lazy."""
+    if scale is not given[SCALE]:
+        given = (*given[:SCALE], scale, *given[SCALE + 1 :])
     try:
-        return _cached_options(*function_and_options)
+        return _cached_options(function, *given)
     except TypeError:
         pass  # perhaps only unhashable, like a 0-d array
-    return _check_options(*function_and_options)
+    return _check_options(function, *given)
 
 
 def gradient_names(function: str, wrt: Any, allowed: tuple[str, ...]) -> tuple[str, ...]:
     """Return `wrt` as a tuple of names."""
+    if type(wrt) is str and wrt in allowed:
+        return (wrt,)
     names = tuple(wrt) if isinstance(wrt, tuple | list) else (wrt,)
     if not names or not all(isinstance(name, str) and name in allowed for name in names):
         raise ValueError(f"{function}: wrt must be one or a tuple of {allowed}, got {wrt!r}")
@@ -76,6 +85,7 @@ class LossPlan(NamedTuple):
 
     function: str
     options: LossOptions
+    wrt: tuple[str, ...]
     axis: int
     classes: Any
     row_shape: Shape
@@ -84,6 +94,7 @@ class LossPlan(NamedTuple):
     dtype: DType  # of gradients
     loss_dtype: DType
     precision: str
+    ignored_label: int | None  # as the kernels match it
     kernel_options: tuple[Any, ...]
     results: tuple[Spec, ...]
 
@@ -146,16 +157,20 @@ def loss_rule(
         )
     check_bias_and_where(bias, where, "logits", shape)
     _check_per_row("sample_weight", sample_weight, rows, kept)
-    if options.reduction != "none" and upstream and any(size != 1 for size in upstream[0]):
-        raise ShapeError(
-            f"upstream has shape {upstream[0]}; it must be a scalar unless reduction is 'none'"
-        )
+    if options.reduction != "none" and upstream is not None:
+        upstream_shape, _ = upstream
+        if any(size != 1 for size in upstream_shape):
+            raise ShapeError(
+                f"upstream has shape {upstream_shape}; it must be a scalar unless reduction is "
+                "'none'"
+            )
     _check_per_row("upstream", upstream, rows, kept)
     if class_weight is not None:
-        result_dtype("class_weight", class_weight[1])
-        if not same_shape(class_weight[0], (shape[axis],)):
+        weight_shape, weight_dtype = class_weight
+        result_dtype("class_weight", weight_dtype)
+        if not same_shape(weight_shape, (shape[axis],)):
             raise ShapeError(
-                f"class_weight has shape {class_weight[0]}; it must be {(shape[axis],)}, "
+                f"class_weight has shape {weight_shape}; it must be {(shape[axis],)}, "
                 "one weight per class"
             )
     if options.return_argmax and shape[axis] == 0:
@@ -173,19 +188,20 @@ def loss_rule(
         results.append(Spec(argument[0], dtype))
     if options.return_argmax:
         results.append(Spec(rows, INT64))
+    ignored_label = options.ignore_index
+    if label_dtype.kind == "u" and (ignored_label or 0) < 0:
+        ignored_label = None  # labels from 2**63 become negative in the kernel, and must not match
     kernel_options = (
         options.scale,
         options.label_smoothing,
         options.softcap or 0.0,
         options.z_loss,
-        # Unsigned labels from 2**63 become negative in the kernel, and must not match.
-        None
-        if label_dtype.kind == "u" and (options.ignore_index or 0) < 0
-        else options.ignore_index,
+        ignored_label,
     )
     return LossPlan(
         function,
         options,
+        wrt,
         axis,
         shape[axis],
         rows,
@@ -194,6 +210,7 @@ def loss_rule(
         dtype,
         loss_dtype,
         loss_dtype.name,
+        ignored_label,
         kernel_options,
         tuple(results),
     )

@@ -15,7 +15,7 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape
 from . import softmax_numpy
-from ._arguments import accept, accept_logits, hashable_axis, real_option
+from ._arguments import ARRAY_OR_NONE, accept, accept_logits, hashable_axis, real_option
 from ._dtypes import DType, compute_dtype, is_real, precision_of, result_dtype
 from ._results import deliver, writable_target
 from ._rules import (
@@ -79,8 +79,9 @@ def _softmax_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) ->
         if bias is where is None:
             dtype, precision, axes = _plain_rule(name, ndim, x.dtype, axis, scale)
         else:
-            operands = x.shape, x.dtype, describe(bias), describe(where)
-            dtype, precision, axes = _cached_rule(name, *operands, axis, scale)
+            dtype, precision, axes = _cached_rule(
+                name, x.shape, x.dtype, describe(bias), describe(where), axis, scale
+            )
         result = out
         if out is not None:
             result = writable_target(name, out, x.shape, dtype, (x, bias), (where,))
@@ -158,8 +159,13 @@ def softmax(
     >>> xo.softmax([1.0, np.nan, 1.0], where=[True, False, True])
     array([0.5, 0. , 0.5])
     """
-    if type(x) is ndarray and type(axis) is int and type(scale) is float and bias is where is None:
-        return SOFTMAX.impl(x, None, None, axis, scale, out)
+    if (
+        type(x) is ndarray
+        and type(axis) is int
+        and type(scale) is float
+        and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
+    ):
+        return SOFTMAX.impl(x, bias, where, axis, scale, out)
     x, scale, where = accept_logits("softmax", "x", x, scale, where)
     return SOFTMAX(x, bias, where, axis=hashable_axis("softmax", axis), scale=scale, out=out)
 
@@ -190,8 +196,13 @@ def log_softmax(
     >>> xo.log_softmax([0.0, -40.0])
     array([-4.24835426e-18, -4.00000000e+01])
     """
-    if type(x) is ndarray and type(axis) is int and type(scale) is float and bias is where is None:
-        return LOG_SOFTMAX.impl(x, None, None, axis, scale, out)
+    if (
+        type(x) is ndarray
+        and type(axis) is int
+        and type(scale) is float
+        and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
+    ):
+        return LOG_SOFTMAX.impl(x, bias, where, axis, scale, out)
     x, scale, where = accept_logits("log_softmax", "x", x, scale, where)
     axis = hashable_axis("log_softmax", axis)
     return LOG_SOFTMAX(x, bias, where, axis=axis, scale=scale, out=out)

@@ -9,7 +9,7 @@ from ...ops.basics import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRAC
 from ...ops.basics.layout import reshape
 from ...ops.linear import LINEAR_CROSS_ENTROPY
 from ...ops.linear_rows import is_shared
-from ...ops.loss import CROSS_ENTROPY
+from ...ops.loss_op import CROSS_ENTROPY
 from ...shape import Slice, is_symbolic
 from ..rewriting import rewrite, used_once
 from .matching import is_kernel_float, is_real
