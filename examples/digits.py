@@ -9,6 +9,7 @@ import scipy.special
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 
 import xentops as xo
 
@@ -51,6 +52,8 @@ def compare(what, call, repeats):
     print(f"{what}: {ours:.3g} ms, with SciPy's loss {scipys:.3g} ms: {scipys / ours:.1f}x")
 
 
+# NumPy and SciPy each bring a BLAS, whose idle threads fight over the cores when they take turns.
+@threadpool_limits.wrap(limits=1, user_api="blas")
 def main():
     xo.show_config()
     images, labels = load_digits(return_X_y=True)
