@@ -1,10 +1,10 @@
 """Train a small convolutional network on scikit-learn's digits, from plain NumPy code."""
 
-import argparse
 import time
 from pathlib import Path
 
 import numpy as np
+from arguments import new_parser, positive
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
@@ -78,15 +78,19 @@ def save_plot(history, path):
     axes.semilogy(range(1, len(history) + 1), history)
     axes.set(xlabel="epoch", ylabel="training loss", title="A convolutional network on digits")
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
+    figure.savefig(path, format=path.suffix[1:] or "png")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=30)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", type=Path, default=Path("build", "convnet_loss.png"))
+    parser = new_parser(__doc__)
+    parser.add_argument("--epochs", type=positive(int), default=30, help="passes over the digits")
+    parser.add_argument("--seed", type=int, default=0, help="for weights, batches and dropout")
+    parser.add_argument(
+        "--plot", type=Path, default=Path("build", "convnet_loss.png"), help="the image to write"
+    )
     args = parser.parse_args()
+    if args.seed < 0:
+        parser.error(f"argument --seed: must be at least 0, got {args.seed}")
 
     digits = load_digits()
     images = digits.images[:, None].astype(np.float32) / 16
@@ -98,7 +102,10 @@ def main():
     print(f"trained on {len(y)} digits in {time.perf_counter() - start:.2f} s")
     accuracy = np.mean(logits(layers, x_test).argmax(axis=1) == y_test)
     print(f"accuracy on {len(y_test)} held-out digits: {accuracy:.2%}")
-    save_plot(history, args.plot)
+    try:
+        save_plot(history, args.plot)
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot write {args.plot}: {error}")
     print(f"the loss is plotted in {args.plot}")
 
 

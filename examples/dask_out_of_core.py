@@ -3,8 +3,9 @@
 The data are random and go to a temporary folder, which is removed at the end.
 """
 
-import argparse
+import math
 import resource
+import shutil
 import sys
 import tempfile
 import time
@@ -12,11 +13,13 @@ import time
 import dask
 import dask.array as da
 import numpy as np
+from arguments import new_parser, positive
 from dask.distributed import Client, LocalCluster
 
 import xentops as xo
 
 FEATURES, CLASSES, CHUNK_ROWS = 256, 100, 16_384
+LEAST_MEGABYTES = 300  # a worker's libraries and a few chunks
 
 
 def make_data(folder, rows):
@@ -48,12 +51,21 @@ def peak_bytes():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=4, help="of features on disk")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--worker-megabytes", type=int, default=400, help="each one's memory limit")
-    parser.add_argument("--steps", type=int, default=4)
+    parser = new_parser(__doc__)
+    parser.add_argument("--gigabytes", type=positive(float), default=4, help="of features on disk")
+    parser.add_argument("--workers", type=positive(int), default=2, help="processes")
+    parser.add_argument(
+        "--worker-megabytes", type=positive(int), default=400, help="each one's memory limit"
+    )
+    parser.add_argument("--steps", type=positive(int), default=4, help="of gradient descent")
     args = parser.parse_args()
+    free = shutil.disk_usage(tempfile.gettempdir()).free / 1e9
+    if args.gigabytes > free:
+        parser.error(
+            f"{tempfile.gettempdir()} has {free:.1f} GB free; lower --gigabytes or set TMPDIR"
+        )
+    if args.worker_megabytes < LEAST_MEGABYTES:
+        parser.error(f"--worker-megabytes must be at least {LEAST_MEGABYTES}, or Dask stalls")
     with (
         tempfile.TemporaryDirectory() as folder,
         LocalCluster(
@@ -67,7 +79,7 @@ def main():
         Client(cluster) as client,
     ):
         print(f"writing {args.gigabytes:g} GB to {folder}", flush=True)
-        train(*make_data(folder, int(args.gigabytes * 1e9 / (4 * FEATURES))), args.steps)
+        train(*make_data(folder, math.ceil(args.gigabytes * 1e9 / (4 * FEATURES))), args.steps)
         for address, peak in client.run(peak_bytes).items():
             print(f"worker {address}: peak {peak / 1e6:.0f} of {args.worker_megabytes} MB")
 

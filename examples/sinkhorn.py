@@ -1,10 +1,10 @@
 """Solve an optimal transport problem with SciPy's logsumexp, then with xentops' swapped in."""
 
-import argparse
 import time
 
 import numpy as np
 import scipy.special
+from arguments import new_parser, positive
 
 import xentops.special
 
@@ -20,10 +20,14 @@ def sinkhorn(logsumexp, cost, epsilon, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--points", type=int, default=1000, help="in each of the two clouds")
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--epsilon", type=float, default=0.05, help="the entropy's weight")
+    parser = new_parser(__doc__)
+    parser.add_argument(
+        "--points", type=positive(int), default=1000, help="in each of the two clouds"
+    )
+    parser.add_argument("--steps", type=positive(int), default=100, help="of the solver")
+    parser.add_argument(
+        "--epsilon", type=positive(float), default=0.05, help="the entropy's weight"
+    )
     args = parser.parse_args()
     source, target = np.random.default_rng(0).standard_normal((2, args.points, 2))
     cost = np.square(source[:, None] - (target + 1)).sum(axis=-1)

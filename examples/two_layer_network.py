@@ -1,9 +1,9 @@
 """Train a two-layer network on scikit-learn's digits, from a loss written in plain NumPy."""
 
-import argparse
 import time
 
 import numpy as np
+from arguments import new_parser, positive
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
@@ -29,8 +29,8 @@ def step(params, x, y, rate):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser = new_parser(__doc__)
+    parser.add_argument("--epochs", type=positive(int), default=40, help="passes over the digits")
     parser.add_argument("--explain", action="store_true", help="print the plan of a step")
     args = parser.parse_args()
 
