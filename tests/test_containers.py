@@ -109,6 +109,44 @@ def test_ragged_lists():
         xo.softmax([[1.0], [1.0, 2.0]])
 
 
+def test_a_list_of_masked_rows_does_not_lose_its_masks():
+    with pytest.raises(TypeError, match=r"x is a sequence of masked arrays; pass np\.ma\.stack"):
+        xo.softmax(list(np.ma.masked_less(X, 0)))
+
+
+@pytest.mark.parametrize("weights", [{0: 1, 1: 2, 2: 3}, {1, 2, 3}, iter([1, 2, 3])])
+def test_collections_that_numpy_does_not_read(weights):
+    with pytest.raises(TypeError, match=r"class_weight is a \w+; pass its values as a list"):
+        xo.cross_entropy(X, LABELS, class_weight=weights)
+
+
+@pytest.mark.parametrize(
+    ("logits", "labels", "advice"),
+    [
+        (X.astype(object), LABELS, r"np\.asarray\(logits, float\)"),
+        (X, LABELS.astype(object), r"np\.asarray\(labels, float\)"),
+        (X, np.ma.masked_equal(LABELS, 1), r"filled\(-1\) with ignore_index=-1"),
+        (X, pd.array([0, None, 1, 2]), r"fillna\(-1\) with ignore_index=-1"),
+    ],
+)
+def test_advice_keeps_the_meaning_of_the_data(logits, labels, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        xo.cross_entropy(logits, labels)
+
+
+@pytest.mark.parametrize(
+    ("module", "wrapper"), [("xarray", "DataArray"), ("torch", "tensor"), ("jax.numpy", "array")]
+)
+def test_options_in_0d_containers(module, wrapper):
+    wrap = getattr(pytest.importorskip(module), wrapper)
+    options = {"axis": 1, "ignore_index": 0, "label_smoothing": 0.25, "scale": 2.0, "softcap": 4.0}
+    wrapped = {name: wrap(value) for name, value in options.items()}
+    for _ in range(2):
+        assert xo.cross_entropy(X, LABELS, **wrapped) == xo.cross_entropy(X, LABELS, **options)
+        options["ignore_index"] += 1
+        wrapped["ignore_index"] += 1  # in place, for a tensor
+
+
 def test_xarray():
     scores = xr.DataArray(X.T, dims=("class", "sample"))
     assert_same(xo.softmax(scores, 0), xo.softmax(X.T, 0))

@@ -191,6 +191,28 @@ def test_draws_do_not_depend_on_the_chunks(rng):
     assert_as_eager(xo.bernoulli, {"p": p, "shape": shape, "rng": 1}, rng)
 
 
+@pytest.mark.parametrize("wrap", [np.asarray, lambda x: da.from_array(x, 3)])
+def test_a_dask_chance_is_not_computed_at_the_call(wrap):
+    x, p = np.arange(20.0).reshape(4, 5), da.full(2, 0.25).max()
+    y, mask = xo.dropout(wrap(x), p, rng=0, return_mask=True)
+    for actual in compute((y, xo.dropout_grad(x, mask, p))):
+        assert_array_equal(actual, xo.dropout(x, 0.25, rng=0))
+    too_likely = xo.dropout(wrap(x), p + 1)
+    with pytest.raises(ValueError, match=r"p must be in \[0, 1\], got 1\.25"):
+        compute(too_likely)
+
+
+def test_dask_scalars():
+    one = da.ones(2).max()
+    assert compute(xo.special.logsumexp(one, keepdims=True)).tolist() == [1]
+    with pytest.raises(TypeError, match="scale must be a single real number, got a Dask array"):
+        xo.softmax([0, 1], scale=one)
+    with pytest.raises(TypeError, match="ignore_index must be an int"):
+        xo.cross_entropy([0, 1], 0, ignore_index=one.astype(int))
+    with pytest.raises(TypeError, match=r"x is a sequence of Dask arrays; pass dask\.array\.stack"):
+        xo.softmax([one, one])
+
+
 def test_two_draws_on_one_array_differ():
     x = da.ones(100, chunks=50)
     first, second = compute((xo.dropout(x, 0.5), xo.dropout(x, 0.5)))

@@ -93,6 +93,17 @@ def test_signs_of_infinite_sums(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", "efdg")
+def test_infinities_of_opposite_weight_never_cancel(dtype):
+    weights = np.array(list(itertools.product([2, 0, -1], repeat=3)), dtype)
+    with np.errstate(invalid="ignore"):
+        total = np.where(weights == 0, 0, weights * np.inf).sum(1)
+    expected = np.where(total == 0, -np.inf, np.abs(total)), np.sign(total)
+    a = np.full(3, np.inf, dtype)
+    assert_array_equal(special.logsumexp(a, 1, weights, return_sign=True), expected)
+    assert np.isnan(special.logsumexp(a, b=np.array([2, 2, -1], dtype)))
+
+
 def test_complex_infinities():
     for other in (complex(-np.inf, 0), complex(-np.inf, 2), complex(np.inf, 0)):
         assert_as_scipy("logsumexp", [1 + 2j, other])

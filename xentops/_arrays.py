@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator, Mapping, MappingView, Set
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -33,6 +34,8 @@ def as_array(name: str, value: Any) -> Array:
             return _from_pandas(name, value)
         if _is_from("torch", value, "Tensor"):
             return _from_torch(name, value)
+    elif isinstance(value, list | tuple) and value and type(value[0]) not in _BUILT_IN:
+        _refuse_unstacked(name, value[0])
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -49,11 +52,33 @@ def _is_from(package: str, value: object, *classes: str) -> bool:
     )
 
 
+def _is_dask_array(value: object) -> bool:
+    return hasattr(type(value), "rechunk") and _is_from("dask", value, "Array")
+
+
+def _filling(name: str, method: str) -> str:
+    """Suggest how to fill gaps. A label of 0 would put their rows in the first class."""
+    return (
+        f"labels.{method}(-1) with ignore_index=-1" if name == "labels" else f"{name}.{method}(0)"
+    )
+
+
+def _refuse_unstacked(name: str, first: Any) -> None:
+    """Stop a list of rows that `np.asarray` would strip of their masks, or gather."""
+    if is_masked(first) or _is_dask_array(first):
+        kind, module = ("masked", "np.ma") if is_masked(first) else ("Dask", "dask.array")
+        raise TypeError(f"{name} is a sequence of {kind} arrays; pass {module}.stack({name})")
+
+
 def _refuse_unreadable(name: str, value: Any) -> None:
     """Stop what `np.asarray` would misread, or quietly gather from elsewhere."""
     kind = type(value)
     if is_masked(value):
-        raise TypeError(f"{name} is a masked array; fill it first, as in {name}.filled(0)")
+        raise TypeError(
+            f"{name} is a masked array; fill it first, as in {_filling(name, 'filled')}"
+        )
+    if isinstance(value, Mapping | MappingView | Set | Iterator):
+        raise TypeError(f"{name} is a {kind.__name__}; pass its values as a list or an array")
     if hasattr(kind, "todense"):
         raise TypeError(
             f"{name} is a sparse {kind.__name__}; make it dense first, as in {name}.todense()"
@@ -62,7 +87,7 @@ def _refuse_unreadable(name: str, value: Any) -> None:
         raise TypeError(
             f"{name} is a Dask {kind.__name__}; pass {name}.to_dask_array(lengths=True)"
         )
-    if hasattr(kind, "rechunk") and _is_from("dask", value, "Array"):
+    if _is_dask_array(value):
         raise TypeError(
             f"{name} is a Dask array, which would be gathered here; compute it first, or use "
             "map_blocks"
@@ -107,7 +132,7 @@ def _from_pandas(name: str, table: Any) -> Array:
         if (not isinstance(column.dtype, np.dtype) or column.dtype.kind == "O") and column.hasnans:
             raise ValueError(
                 f"{which} has a missing value at position {column.isna().argmax()}; drop such "
-                f"rows or fill them first, as in {name}.fillna(0)"
+                f"rows or fill them first, as in {_filling(name, 'fillna')}"
             )
         columns.append(np.asarray(column.infer_objects()))
         if columns[-1].dtype.kind not in "biufc":

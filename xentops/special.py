@@ -91,5 +91,5 @@ def logsumexp(
     if type(a) in (int, float, complex) and isinstance(b, np.ndarray) and b.dtype.kind in "fc":
         a = np.array(a, np.result_type(a, b))
     if (keepdims or type(axis) is tuple) and (np.isscalar(a) or getattr(a, "ndim", 1) == 0):
-        a = np.reshape(a, 1)
+        a = np.reshape(a, (1,))
     return _logsumexp(a, axis, b=b, keepdims=keepdims, return_sign=return_sign)

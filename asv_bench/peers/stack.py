@@ -35,10 +35,16 @@ def with_scipy(function, logits, _labels):
     return logits.map_blocks(getattr(scipy.special, function), axis=1, dtype=np.float32, **keep)
 
 
+def copy_chunks(_function, logits, _labels):
+    return logits.map_blocks(np.copy)
+
+
 def library(build):
     def make(case):
         whole_rows = case.settings["chunks"] == "whole rows"
         if build is with_scipy and not (whole_rows and hasattr(scipy.special, case.function)):
+            return None
+        if build is copy_chunks and not case.function.endswith(("softmax", "grad")):
             return None
         inputs = dask_inputs(**case.settings)
         return lambda: dask.persist(build(case.function, *inputs))
@@ -50,6 +56,7 @@ LIBRARIES = {
     "xentops": library(dask_call),
     "Dask": library(with_dask_operations),
     "SciPy per chunk": library(with_scipy),
+    "floor": library(copy_chunks),
 }
 
 if __name__ == "__main__":

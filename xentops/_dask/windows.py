@@ -42,20 +42,21 @@ def dropout_grad(op: Op, inputs: Sequence[Any], spec: Spec) -> Any:
     return _collect(grid, grid.map(op.name, partial(call, op.name), operands), spec)
 
 
-def _draw_part(
-    name: str, full: Dims, others: Sequence[Array], params: dict[str, Any], x: Array, *bounds: Array
-) -> Any:
+def _draw_part(name: str, full: Dims, key: Array, params: dict[str, Any], *arrays: Array) -> Any:
+    count = len(arrays) - len(full)
+    inputs, bounds = arrays[:count], arrays[count:]
     strides = [math.prod(full[axis + 1 :]) for axis in range(len(full))]
     first = sum(bound["start"].item() * step for bound, step in zip(bounds, strides, strict=True))
     if "shape" in params:
         params = {"shape": tuple(bound["size"].item() for bound in bounds)}
-    return call(name, x, *others, **params, place=(first, *strides))
+    return call(name, *inputs, key, **params, place=(first, *strides))
 
 
 def draw(op: Op, inputs: Sequence[Any], specs: Any, **params: Any) -> Any:
     """Each chunk makes its own part of the one draw that the key and the whole shape decide."""
     shape = params.get("shape", inputs[0].shape)
-    operand = broadcast_operand(inputs[0], len(shape))
-    grid = Grid([operand, Operand(np.broadcast_to(False, shape), tuple(range(len(shape))))])
-    part = partial(_draw_part, op.name, shape, inputs[1:], params)
-    return _collect(grid, grid.map(op.name, part, [operand], bounds=True), specs)
+    *arrays, key = inputs
+    operands = [broadcast_operand(array, len(shape)) for array in arrays]
+    grid = Grid([*operands, Operand(np.broadcast_to(False, shape), tuple(range(len(shape))))])
+    part = partial(_draw_part, op.name, shape, key, params)
+    return _collect(grid, grid.map(op.name, part, operands, bounds=True), specs)

@@ -19,6 +19,11 @@ from ._rules import check_bias_and_where, describe
 ARRAY_OR_NONE = frozenset({np.ndarray, type(None)})
 
 
+def unwrapped(function: str, name: str, value: Any) -> Any:
+    """Convert an option that came in another library's array, as a model's temperature does."""
+    return accept(function, name, value) if hasattr(value, "__array__") else value
+
+
 def real_option(name: str, value: Any) -> float:
     """Return an option that must be one finite real number."""
     if type(value) is float and math.isfinite(value):
@@ -26,7 +31,10 @@ def real_option(name: str, value: Any) -> float:
     if isinstance(value, np.ndarray | np.generic) and value.size == 1 and is_real(value.dtype):
         value = value.item()
     if not isinstance(value, numbers.Real):
-        got = f"an array of shape {value.shape}" if hasattr(value, "shape") else repr(value)
+        got = repr(value)
+        if getattr(value, "shape", ()) or isinstance(value, Expr) or is_dask(value):
+            kind = "a Dask" if is_dask(value) else "a lazy" if isinstance(value, Expr) else "an"
+            got = f"{kind} array of shape {value.shape}"
         raise TypeError(f"{name} must be a single real number, got {got}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -35,9 +43,11 @@ def real_option(name: str, value: Any) -> float:
 
 def integer_option(name: str, value: Any) -> int:
     """Return an option that must be one int64."""
-    if isinstance(value, bool) or np.ndim(value) or not hasattr(value, "__index__"):
+    if isinstance(value, np.ndarray) and value.shape == ():
+        value = value[()]
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an int, got {value!r}")
-    if not -(2**63) <= value < 2**63:
+    if not -(2**63) <= int(value) < 2**63:
         raise ValueError(f"{name} must fit in int64, got {value}")
     return operator.index(value)
 
@@ -102,8 +112,7 @@ def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> t
         # Absent entries may hold NaN, which must not reach the gradient for the scale.
         present = x if where is None else np.where(where, x, np.zeros((), x.dtype))
         return (scale * present).astype(dtype), 1.0, where
-    if hasattr(scale, "__dlpack__"):  # a model's temperature is often a 0-d tensor
-        scale = accept(function, "scale", scale)
+    scale = unwrapped(function, "scale", scale)
     try:
         return x, real_option("scale", scale), where
     except (TypeError, ValueError) as error:

@@ -28,6 +28,8 @@ def result_dtype(name: str, dtype: DType, *, numpy_path: bool = False) -> DType:
     raise TypeError(
         f"{name} has dtype {dtype}; it must hold float16, bfloat16, float32, float64, "
         f"{'longdouble, complex, ' * numpy_path}integer or bool values"
+        + f" (if it holds numbers, pass np.asarray({name}, float))"
+        * (dtype.kind == "O")
     )
 
 

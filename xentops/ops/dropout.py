@@ -10,7 +10,7 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from .._arrays import Array, named_error
-from .._op import Expr, Op, Spec
+from .._op import Expr, Op, Spec, is_dask
 from .._runtime import KERNELS
 from ..shape import Shape, ShapeError
 from ._arguments import accept
@@ -21,7 +21,7 @@ from .sampling import Place, check_chances, key_for
 
 
 def _one_chance(function: str, p: Any) -> Any:
-    """Return `p` as a float in [0, 1], or as a lazy scalar."""
+    """Return `p` as a float in [0, 1], or as a lazy or Dask scalar."""
     if type(p) is float and 0 <= p <= 1:
         return p
     p = accept(function, "p", p)
@@ -31,7 +31,7 @@ def _one_chance(function: str, p: Any) -> Any:
         raise named_error(function, error) from None
     if p.shape != ():
         raise ShapeError(f"{function}: p has shape {p.shape}; it must be one number")
-    if isinstance(p, Expr):
+    if isinstance(p, Expr) or is_dask(p):
         return p
     p = np.asarray(p)
     check_chances(function, p)
@@ -125,8 +125,8 @@ def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = Fals
     if not (type(x) is ndarray and type(p) is float and 0 <= p <= 1):
         x, p = accept("dropout", "x", x), _one_chance("dropout", p)
     precision, dtype = _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
-    key = key_for("dropout", rng, type(x) is Expr or type(p) is not float)
-    if type(x) is type(key) is ndarray:
+    key = key_for("dropout", rng, type(x) is Expr or type(p) is Expr)
+    if type(x) is type(key) is ndarray and type(p) is float:
         if x.ndim and not return_mask:
             return KERNELS[precision].dropout(x, key, None, None, dtype, p, None)
         return _dropout(x, p, key, return_mask)

@@ -150,8 +150,13 @@ def _impl(
     if precision is None:
         z = softmax_numpy.logits(x, bias, where, scale, dtype)
         result[...], sign[...] = (a.reshape(shape) for a in softmax_numpy.logsumexp(z, b, axes))
-    elif KERNELS[precision].logsumexp(x, bias, where, b, result, sign, bits, scale):
-        _redo_doubtful(plan, (x, bias, where, b), scale, result, sign)
+    else:
+        doubtful = KERNELS[precision].logsumexp(x, bias, where, b, result, sign, bits, scale)
+        # The kernel adds up the weights of +inf entries, which hides inf - inf.
+        if b is not None and np.count_nonzero(infinite := result == np.inf):
+            sign[infinite], doubtful = DOUBTFUL, True
+        if doubtful:
+            _redo_doubtful(plan, (x, bias, where, b), scale, result, sign)
     if return_sign:
         np.copyto(sign, result, where=result != result)  # inf - inf has no sign
         return deliver(result, out), deliver(sign, None)

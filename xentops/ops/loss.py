@@ -29,6 +29,7 @@ from .loss_rules import (
     SCALE,
     GivenOptions,
     LossPlan,
+    cached_loss_options,
     gradient_names,
     loss_options,
     loss_rule,
@@ -48,7 +49,7 @@ def _array_plan(
 ) -> LossPlan:
     """Check shapes and options in one lookup. `_types` keeps an axis of 1.0 from passing for 1."""
     function = function_name(wrt)
-    options = loss_options(function, given, given[SCALE])
+    options = cached_loss_options(function, *given)  # refuses tensors, which could change later
     return loss_rule(function, shape, dtype, label_shape, label_dtype, optional, options, wrt)
 
 

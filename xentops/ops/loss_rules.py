@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .._op import Spec
 from ..shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
-from ._arguments import integer_option, real_option
+from ._arguments import integer_option, real_option, unwrapped
 from ._dtypes import INT64, DType, compute_dtype, result_dtype
 from ._rules import Described, cached, check_bias_and_where, names_errors
 
@@ -56,7 +56,7 @@ def _check_options(_function: str, *given: Any) -> LossOptions:
     return options
 
 
-_cached_options = cached(_check_options)
+cached_loss_options = cached(_check_options)
 
 
 def loss_options(function: str, given: GivenOptions, scale: Any) -> LossOptions:
@@ -64,10 +64,11 @@ def loss_options(function: str, given: GivenOptions, scale: Any) -> LossOptions:
     if scale is not given[SCALE]:
         given = (*given[:SCALE], scale, *given[SCALE + 1 :])
     try:
-        return _cached_options(function, *given)
+        return cached_loss_options(function, *given)
     except TypeError:
-        pass  # perhaps only unhashable, like a 0-d array
-    return _check_options(function, *given)
+        pass  # perhaps only an array or a tensor, which can change and so is never cached
+    named = zip(LossOptions._fields, given, strict=True)
+    return _check_options(function, *(unwrapped(function, *option) for option in named))
 
 
 def gradient_names(function: str, wrt: Any, allowed: tuple[str, ...]) -> tuple[str, ...]:
@@ -145,6 +146,7 @@ def loss_rule(
         raise TypeError(
             f"labels has dtype {label_dtype}; turn names into class indices first, as in "
             "classes, labels = np.unique(names, return_inverse=True)"
+            + " (if it holds numbers, pass np.asarray(labels, float))" * (label_dtype.kind == "O")
         )
     result_dtype("labels", label_dtype)
     (axis,) = normalize_axes(options.axis, len(shape))

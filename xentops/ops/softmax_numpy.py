@@ -49,6 +49,13 @@ def _shifted_log_sum(z: Array, b: Any, peak: Array, axes: Axes) -> tuple[Array, 
     return log_size, np.where(size == 0, 0, total / size) if z.dtype.kind == "c" else np.sign(total)
 
 
+def _opposed_infinities(z: Array, b: Array, axes: Axes) -> Any:
+    """Tell which rows of a real weighted sum hold inf - inf, keeping the axes."""
+    infinite = z == np.inf
+    added, subtracted = (np.any(infinite & side, axes, keepdims=True) for side in (b > 0, b < 0))
+    return added & subtracted
+
+
 @np.errstate(all="ignore")
 def softmax(z: Array, where: Array | None, axes: Axes, log: bool) -> Array:
     """Overwrite z with its softmax or log_softmax."""
@@ -75,6 +82,8 @@ def logsumexp(z: Array, b: Array | None, axes: Axes) -> tuple[Array, Array]:
     result = peak.real + log_size
     if z.dtype.kind == "c":
         sign = np.where(sign == 0, 0, sign * np.exp(1j * peak.imag))
+    elif b is not None:
+        result = np.where(_opposed_infinities(z, b, axes), np.nan, result)
     return result, np.where(np.isnan(result), np.nan, sign)
 
 
@@ -94,9 +103,7 @@ def cancelling_logsumexp(z: Array, b: Array) -> tuple[Array, Array]:
     overflowed = ~np.isfinite(weights)
     weights[overflowed] = shrunk[overflowed]
     weights[z == -np.inf] = 0
-    infinite = (z == np.inf) & (b.reshape(z.shape) != 0)
-    cancelled = infinite.any(axis=1) & ~np.any(weights, axis=1, where=z == np.inf)
-    weights[cancelled] = np.nan  # inf - inf
+    weights[_opposed_infinities(z, b.reshape(z.shape), (1,))[:, 0]] = np.nan
     # Measured from the largest entry that is left, so that a large z keeps the weights' digits.
     peak = np.max(z, axis=1, keepdims=True, where=weights != 0, initial=np.finfo(z.dtype).min)
     exponents = np.where(z == peak, 0, z - peak) + np.log(np.abs(weights))
