@@ -125,7 +125,7 @@ def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = Fals
     if not (type(x) is ndarray and type(p) is float and 0 <= p <= 1):
         x, p = accept("dropout", "x", x), _one_chance("dropout", p)
     precision, dtype = _dtype_rule("dropout", "x", x.dtype)  # before the generator advances
-    key = key_for("dropout", rng, type(x) is Expr or type(p) is Expr)
+    key = key_for("dropout", rng, Expr in (type(x), type(p)))
     if type(x) is type(key) is ndarray and type(p) is float:
         if x.ndim and not return_mask:
             return KERNELS[precision].dropout(x, key, None, None, dtype, p, None)
