@@ -20,9 +20,6 @@ tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 
-_REDUCTIONS = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
-
-
 def call_traced(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `f`, refusing to evaluate any lazy value meanwhile."""
     token = tracing.set(True)
@@ -44,6 +41,11 @@ def handles(*functions: Any) -> Callable[[_Function], _Function]:
     return register
 
 
+def newer(module: Any, name: str) -> Any:
+    """Return a function that NumPy 1 lacks, or there a key that is never looked up."""
+    return getattr(module, name, name)
+
+
 def _method(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: HANDLERS[function](*args, **kwargs)
 
@@ -56,7 +58,8 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]
     return _operator(ufunc), lambda right, left: HANDLERS["operator"](ufunc, left, right)
 
 
-def _unsupported(name: str) -> TypeError:
+def unsupported(name: str) -> TypeError:
+    """Return the error for a piece of NumPy that lazy values do not take."""
     return TypeError(f"{name} is not supported on lazy values; wrap it with xentops.custom_op")
 
 
@@ -128,7 +131,8 @@ class ArrayMethods:
     var, std, cumsum = _method(np.var), _method(np.std), _method(np.cumsum)
     max, min, any, all = _method(np.max), _method(np.min), _method(np.any), _method(np.all)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
-    round = _method(np.round)
+    round, cumprod, conj = _method(np.round), _method(np.cumprod), _operator(np.conjugate)
+    real = property(_method(np.real))
     ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
@@ -148,20 +152,18 @@ class ArrayMethods:
                 f"{ufunc.__name__} cannot write a lazy value into an array; "
                 "use its result instead, as in `a = a + b` for `a += b`"
             )
-        if method == "reduce" and ufunc in _REDUCTIONS:
-            return HANDLERS[_REDUCTIONS[ufunc]](*inputs, **{"axis": 0, **kwargs})
-        if method != "__call__":
-            raise _unsupported(f"{ufunc.__name__}.{method}")
-        return HANDLERS["ufunc"](ufunc, *inputs, **kwargs)
+        if method not in ("__call__", "reduce", "accumulate", "outer"):
+            raise unsupported(f"{ufunc.__name__}.{method}")
+        return HANDLERS["ufunc" if method == "__call__" else method](ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in HANDLERS:
-            raise _unsupported(f"{function.__module__}.{function.__name__}")
+            raise unsupported(f"{function.__module__}.{function.__name__}")
         return HANDLERS[function](*args, **kwargs)
 
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise _MissingMethod(*_unsupported(f"ndarray.{name}").args)
+            raise _MissingMethod(*unsupported(f"ndarray.{name}").args)
         raise AttributeError(f"a lazy value has no attribute {name!r}")
 
     def __len__(self) -> int:
@@ -182,7 +184,8 @@ class ArrayMethods:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
-            "drop np.asarray or np.array, take SciPy's softmax and logsumexp from xentops.special, "
+            "drop np.asarray or np.array, join a list of lazy values with np.stack, "
+            "take SciPy's softmax and logsumexp from xentops.special, "
             "and for a NumPy array a write xentops.lazy(a)[index] and xentops.lazy(a).dot(x)"
         )
         return np.asarray(self._value("conversion to a NumPy array", advice), dtype)

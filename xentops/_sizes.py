@@ -15,6 +15,8 @@ from functools import lru_cache
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
+import numpy as np
+
 Size: TypeAlias = "int | Symbolic"
 
 
@@ -129,6 +131,15 @@ class Symbolic:
 
     def __neg__(self) -> Size:
         return _multiply(self, -1)
+
+    # NumPy's ufuncs call these on an object, as in np.sqrt(d) and np.log(n).
+    def sqrt(self) -> Any:
+        """Return the square root, as a lazy value."""
+        return np.sqrt(Symbolic.as_value(self))
+
+    def log(self) -> Any:
+        """Return the logarithm, as a lazy value."""
+        return np.log(Symbolic.as_value(self))
 
     def __ge__(self, other: Size) -> bool:
         low, high = bounds(self - other)

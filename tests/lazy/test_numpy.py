@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import xentops as xo
-from xentops.ops.basics.elementwise import _GRADIENTS
+from xentops.ops.basics.derivatives import GRADIENTS
 
 from .helpers import assert_gradients, assert_like_numpy, assert_same, compiled, normal
 
@@ -38,9 +38,34 @@ x[ROWS, ..., COLUMNS]; np.take(x, ROWS, 1); np.take_along_axis(x, x.argmin(1)[:,
 np.take_along_axis(x, ROWS[None], 0); np.roll(x, 1, 1); np.roll(x, -5); np.column_stack([y, y])
 np.einsum("ij,j->i", x, y); np.einsum("ij,kj", x, x); np.einsum("...j,j,j->j...", x, y, y)
 np.einsum("ij->", x); np.einsum("ij,ij->i", x, x); np.vdot(x, x); np.sort(x); np.sort(x, 0)
+np.logaddexp.reduce(x, 1); np.subtract.outer(x, y); np.add.accumulate(x)
+np.einsum("ii", x[:, :1] * x[:, 0])
+np.einsum("iji->ji", x[:, :, None] * x[:, 0]); np.kron(x, y); np.ptp(x, 1)
+np.median(x); np.median(x, 0)
+x.sum(1, where=MASK); x.max(0, None, True, -1, MASK); x.prod(initial=2); x.mean(1, where=y < 9)
+np.nansum(np.where(MASK, x, np.nan)); np.nanmean(np.where(MASK, x, np.nan)); np.nanmin(x, 0)
+np.nanmax(np.where(MASK, x, np.nan)); np.bincount(COLUMNS, y, 6); np.diff(x, prepend=0, append=x)
+np.insert(x, 0, 0, axis=1); np.insert(x, -1, y, 0); np.insert(y, 4, [1, 2]); np.dstack([x, x])
+np.array_split(x, 3, 1)[1]; np.hsplit(x, 2)[1]; np.vsplit(x, [1])[1]; np.fliplr(x); np.flipud(x)
+np.select([x > 1, x > 0], [x, y], 2); np.meshgrid(y, x[:, 0])[0]; np.roll(x, (1, 2), (0, 1))
+np.lib.stride_tricks.sliding_window_view(x, (2, 3)); np.tril(y); x.real.conj()
+x[:0].max(0, initial=1)
+np.linalg.multi_dot([x.T, x, y]); np.linalg.inv(x @ x.T); np.linalg.det(x @ x.T)
+np.linalg.solve(x @ x.T, x); np.linalg.solve(np.stack([x @ x.T] * 2), x[None])
+np.linalg.slogdet(x @ x.T)[1]
+np.linalg.solve(x @ x.T, x[:, 0])
+np.linalg.cholesky(x @ x.T + np.tril(x[:, :1] * x[:, 1], -1) / 99)
 np.nan_to_num(x); np.append(y, x); np.real(x); np.sum([x, x * y][1] * [1, 2, 3, 4])
 """
-FIXED = "np.repeat(x, [1, 0, 2], 0); sum(x); len(x) * y; x[np.arange(len(x)), 0]"
+FIXED = """
+np.repeat(x, [1, 0, 2], 0); sum(x); len(x) * y; x[np.arange(len(x)), 0]; np.delete(x, [0, 2], 1)
+np.cumprod(x * MASK, 1); x.cumprod(); np.logaddexp.accumulate(x); np.maximum.accumulate(y)
+np.pad(x, 2, "reflect"); np.pad(x, ((0, 0), (1, 5)), "edge")
+"""
+if hasattr(np, "matvec"):
+    SMOOTH += """np.vecdot(x, y); np.matvec(x, y); np.matrix_transpose(x)
+    np.linalg.vector_norm(x, ord=1, keepdims=True); np.linalg.vector_norm(x, axis=0)"""
+    FIXED += "np.unstack(x, axis=1)[2]"
 STEPPED = """
 x > y; x == x; (x > 0) & ~(y < 0); x // 0.3; x.argmax(); x.argmax(0, keepdims=True)
 np.argmin(x, -1); (x > 0).any(1); np.all(x > -9); (x > 0).sum(); (x > 0).mean(0); np.isnan(x)
@@ -71,7 +96,7 @@ def test_derivatives(case):
     assert_gradients(as_function(case), normal(3, 4), normal(4))
 
 
-@pytest.mark.parametrize("name", _GRADIENTS)
+@pytest.mark.parametrize("name", [name for name in GRADIENTS if name != "_zeta"])
 def test_ufunc_derivatives(name):
     ufunc = getattr(np, name, None) or getattr(scipy.special, name)
     x = np.linspace(0.15, 0.85, 6).reshape(2, 3) + (name == "arccosh")
@@ -129,6 +154,24 @@ def test_ties_share_the_gradient():
     assert_same(xo.grad(lambda x: np.maximum(x, 2).sum())(x), [0, 0.5, 0.5])
 
 
+def test_norms_at_zero():
+    zero = np.zeros(2)
+    for f in np.linalg.norm, np.std, lambda x: np.hypot(*x):
+        assert_same(xo.grad(f)(zero), zero)
+    slope = xo.grad(lambda x: np.linalg.norm(x) ** 2)
+    assert_same(xo.grad(lambda x: slope(x).sum())(zero), zero + 2)
+
+
+def test_logaddexp_at_infinity():
+    a, b = np.array([-np.inf, np.inf, 1e300]), np.array([-np.inf, 0, 1e300])
+    assert_same(xo.grad(lambda a: np.logaddexp(a, b).clip(-1e301).sum())(a), [0, 1, 0.5])
+
+
+def test_ufuncs_of_a_named_size():
+    x = xo.placeholder("x", ("n",))
+    assert_same((x / np.sqrt(x.size) + np.log(x.size)).eval(x=np.ones(4)), [0.5 + np.log(4)] * 4)
+
+
 def test_power_at_zero():
     assert_same(xo.grad(lambda x: (x**0 + x**2).sum())(np.zeros(2)), np.zeros(2))
 
@@ -136,11 +179,12 @@ def test_power_at_zero():
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("np.linalg.inv(x)", "linalg.inv"),
+        ("np.linalg.svd(x)", "linalg.svd"),
         ("x.nonzero()", "nonzero"),
-        ("np.add.outer(x, y)", "add.outer"),
+        ("np.subtract.reduce(x)", "subtract.reduce"),
         ("np.exp(x, where=MASK)", "where="),
-        ("x.sum(initial=1)", "initial"),
+        ("x.sum(out=np.ones(()))", "out"),
+        ("np.sum([x, x])", "np.stack"),
         ("x[x > 0]", "np.where"),
         ("x.__setitem__(0, 1)", r"\.at"),
         ("np.ones(4).__iadd__(y)", "a = a"),

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.special
 
 import xentops as xo
 from xentops.graph import rewriting
@@ -51,6 +52,21 @@ CASES = {
     ),
     "drop_same_cast": (None, None),
     "power_to_square": ("x ** 2", "2 ** x; np.power(x > 0, 2.0)"),
+    "square_of_norm": ("np.linalg.norm(x) ** 2; x.std(0) ** 2", "np.sqrt(abs(x)) ** 2"),
+    "fuse_logaddexp": (
+        "np.log(1 + np.exp(x)); np.log1p(np.exp(-x)); np.log(np.exp(x) + np.exp(t[0]) + 1)"
+        "; np.log(1 + np.exp(x).sum(1)); np.log(np.exp(x) + np.exp(t) + np.exp(-t))",
+        "np.log(2 + np.exp(x)); np.log(np.exp(x) + t * t); np.log1p(x * x); np.log(np.exp(x))",
+    ),
+    "fuse_sigmoid": (
+        "1 / (1 + np.exp(-x)); np.exp(x) / (np.exp(x) + 1); t / (1 + np.exp(x[0]))"
+        "; (1 + np.exp(x)) ** -1; np.reciprocal(1 + np.exp(x.sum()))",
+        "1 / (2 + np.exp(x)); (1 + np.exp(x)) / 2; (1 + np.exp(x)) ** -2",
+    ),
+    "log_of_sigmoid": (
+        "np.log(1 / (1 + np.exp(-x))); np.log(1 - 1 / (1 + np.exp(-x)))",
+        "np.log(2 - 1 / (1 + np.exp(-x))); np.log(2 / (1 + np.exp(-x)))",
+    ),
     "cancel_signs": ("-(-x); x + -t; x - -t; -1 * x", "-x - t; x + -(t > 0).astype('B')"),
     "reciprocal_to_division": (
         "np.exp(x) * (1 / total(np.exp(x)))",
@@ -66,15 +82,20 @@ CASES = {
     "fuse_softmax": (
         "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0)"
         "; np.exp(x) / np.exp(x).sum(1)[:, None]"
-        "; (np.exp(x).T / np.exp(x).sum(1)).T; np.exp(x) * total(np.exp(x)) ** -1",
+        "; (np.exp(x).T / np.exp(x).sum(1)).T; np.exp(x) * total(np.exp(x)) ** -1"
+        "; MASK * np.exp(x) / total(MASK * np.exp(x))"
+        "; np.where(MASK, np.exp(x[0]), 0) / total(np.where(MASK, np.exp(x[0]), 0))",
         "np.exp(x) / np.exp(x).sum(1); np.exp(x) / total(np.exp(t)); np.exp(x) / total(np.exp(x)).T"
         "; np.exp(x).T / np.exp(x).sum(0); soft(x + 0j)"
         "; np.exp(x * x) / np.exp(x * x).sum(0, int)",
     ),
     "fuse_logsumexp": (
         "lse(x); np.log(np.exp(x).sum()); np.log(np.exp(x).mean(0))"
-        "; np.log((t * t * np.exp(x)).sum(1))",
-        "np.log(np.exp(x).max(1)); np.log(1 + np.exp(x).sum(1)); np.log((np.exp(x) + 1).sum())",
+        "; np.log((t * t * np.exp(x)).sum(1)); np.log(np.exp(x) @ abs(t[0]))"
+        "; np.log((abs(t[0]) * np.exp(x) / (1 + t * t)).sum(1)); np.log((MASK * soft(x)).sum(1))"
+        "; np.log(np.where(MASK, np.exp(x), 0).sum(1))",
+        "np.log(np.exp(x).max(1)); np.log((2 / np.exp(x)).sum(1)); np.log(np.exp(x) @ abs(t))"
+        "; np.log((np.exp(x) + 1).sum())",
     ),
     "fuse_log_softmax": (
         "logp(x); lse(x, 0) - x; x - xo.logsumexp(x)",
@@ -126,12 +147,13 @@ CASES = {
         "lse(x) - x[R, Y]; lse(x, 0)[0] - x[R, Y]; lse(x)[:, 0] - t[R, Y]",
     ),
     "pick_before_division": (
-        "np.exp(x)[R, Y] / np.exp(x).sum(1)",
-        "np.exp(x)[R, Y] / np.exp(x).sum(0)",
+        "np.exp(x)[R, Y] / np.exp(x).sum(1); np.exp(x[R, Y]) / np.exp(x).sum(1)",
+        "np.exp(x)[R, Y] / np.exp(x).sum(0); np.exp(t[R, Y]) / np.exp(x).sum(1)",
     ),
     "fuse_dense_loss": (
         "-(t * logp(x)).sum(1); (np.log(soft(x)) * -t).sum(); (t[0] * logp(x)).mean()"
-        "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(x) * logp(x)).sum()",
+        "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(x) * logp(x)).sum()"
+        "; np.einsum('ij,ij->', t, logp(x))",
         "(t * logp(x)).sum(0); (t * soft(x)).sum(1); (t * logp(x[:1])).sum(1)"
         "; (1j * logp(x)).sum()",
     ),
@@ -181,6 +203,20 @@ def test_rule(rule, case, fires):
     assert_like_numpy(f, *SQUARE, named=False)
     if f(*SQUARE).dtype == np.float64 and "'f'" not in case and "argmax" not in case:
         assert_gradients(f, *SQUARE)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("sigmoid", [lambda z: 1 / (1 + np.exp(-z)), scipy.special.expit])
+def test_logistic_regression_does_not_overflow(dtype, sigmoid):
+    z, t = np.array([1000, -1000, 1000, -1000, 0], dtype), np.array([1, 1, 0, 0, 1], dtype)
+    for loss in (
+        lambda z: -(t * np.log(sigmoid(z)) + (1 - t) * np.log(1 - sigmoid(z))).sum(),
+        lambda z: (np.log(1 + np.exp(z)) - t * z).sum(),
+    ):
+        value, gradient = xo.value_and_grad(loss)(z)
+        assert_same(value, dtype(2000 + np.log(2)))
+        assert_same(gradient, np.array([0, -1, 1, 0, -0.5], dtype))
+    assert_same(xo.grad(lambda z: sigmoid(z).sum())(z), np.array([0, 0, 0, 0, 0.25], dtype))
 
 
 def test_casts_to_the_same_dtype_go():

@@ -179,4 +179,6 @@ def _place(origin: Origin) -> str:
 def _quote(text: str) -> str:
     for plain, escaped in ("\\", "\\\\"), ('"', '\\"'), ("\n", "\\n"), ("&", "&amp;"):
         text = text.replace(plain, escaped)
-    return f'"{text}"'
+    # Graphviz stops at a NUL, and passes the other control characters on into invalid SVG.
+    shown = "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in text)
+    return f'"{shown}"'

@@ -27,7 +27,9 @@ from ...ops.basics import (
     TRANSPOSE,
     WHERE,
 )
+from ...ops.basics.elementwise import ufunc_op
 from ...ops.basics.layout import broadcast_to, reshape, transpose
+from ...ops.basics.statistics import ROOT
 from ...shape import element_count, is_symbolic
 from ..rewriting import rewrite, used_once
 from .matching import either_order, is_real, number
@@ -93,6 +95,12 @@ def drop_same_cast(node: Expr) -> Any:
 def power_to_square(node: Expr) -> Any:
     """x ** 2 -> square(x)."""
     return np.square(node.inputs[0]) if number(node.inputs[1]) == 2 and is_real(node) else None
+
+
+@rewrite(ufunc_op(np.square))
+def square_of_norm(node: Expr) -> Any:
+    """norm(x) ** 2 -> sum(x ** 2), which is smooth at 0, and so std(x) ** 2."""
+    return node.inputs[0].inputs[0] if node.inputs[0].op is ROOT else None
 
 
 @rewrite(NEGATIVE, ADD, SUBTRACT, MULTIPLY)

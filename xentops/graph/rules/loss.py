@@ -14,6 +14,7 @@ from ...ops.basics import (
     ASTYPE,
     BROADCAST_TO,
     DIVIDE,
+    EXP,
     INDEX,
     MULTIPLY,
     NEGATIVE,
@@ -130,6 +131,10 @@ def pick_before_division(node: Expr) -> Any:
     pick, other = node.inputs
     total = unreshaped(other)
     sums_exp = _has_one_class_axis(total, SUM) and is_exp(total.inputs[0])
+    if sums_exp and pick.op is EXP and total.inputs[0].op is EXP:
+        (e,), inner = total.inputs, unreshaped(pick.inputs[0])
+        if inner.op is INDEX and inner.inputs[0] is e.inputs[0]:  # picked before the exponential
+            pick = _pick_from(e, inner, pick)
     if sums_exp and _same_rows(pick, other, node, total):
         return _pick_from(softmax(exponent(total.inputs[0]), *axes_of(total)), pick, node)
     return None

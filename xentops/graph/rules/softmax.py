@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._op import Expr, defer
+from ..._op import Expr, Op, defer
 from ...ops.basics import (
     ADD,
     ARGMAX,
@@ -15,6 +15,7 @@ from ...ops.basics import (
     EXP,
     INDEX,
     LOG,
+    MATMUL,
     MAX,
     MULTIPLY,
     NEGATIVE,
@@ -42,14 +43,40 @@ from .matching import (
 )
 
 
+def _unmasked(node: Expr) -> tuple[Expr, Expr | None]:
+    """Return x and the mask if `node` is where(mask, x, 0) or mask * x; else itself and None."""
+    if node.op is WHERE and number(node.inputs[2]) == 0:
+        return node.inputs[1], node.inputs[0]
+    for x, mask in either_order(node) if node.op is MULTIPLY else ():
+        if mask.dtype == bool:
+            return x, mask
+    return node, None
+
+
 def is_exp(node: Expr) -> bool:
-    """Tell whether `node` is an exponential that the kernels can take over."""
-    return node.op is EXP and is_kernel_float(node)
+    """Tell whether `node` is an exponential, masked or not, that the kernels can take over."""
+    e, _ = _unmasked(node)
+    return e.op is EXP and is_kernel_float(e) and e.dtype == node.dtype
 
 
 def exponent(node: Expr) -> Any:
     """Return the input of an exponential, in the dtype that NumPy computes it in."""
-    return node.inputs[0].astype(node.dtype)
+    e, mask = _unmasked(node)
+    x = e.inputs[0].astype(e.dtype)
+    return x if mask is None else np.where(mask, x, np.array(-np.inf, x.dtype))
+
+
+def _weighted(terms: Expr, op: Op, depth: int = 3) -> tuple[Expr, Expr | None] | None:
+    """Find a factor of `terms` made by `op`, and return it with the product of the others."""
+    if terms.op is op or (op is EXP and terms.op is WHERE and is_exp(terms)):
+        return (terms, None) if is_kernel_float(terms) else None
+    if terms.op not in (MULTIPLY, DIVIDE) or not depth:
+        return None
+    for x, other in either_order(terms) if terms.op is MULTIPLY else [terms.inputs]:
+        if x.spec == terms.spec and (found := _weighted(x, op, depth - 1)):
+            weights = other.astype(x.dtype) if terms.op is MULTIPLY else 1 / other.astype(x.dtype)
+            return found[0], weights if found[1] is None else found[1] * weights
+    return None
 
 
 @rewrite(SOFTMAX, LOG_SOFTMAX, LOGSUMEXP)
@@ -82,10 +109,12 @@ def fuse_softmax(node: Expr) -> Any:
 
 @rewrite(LOG, stage="stabilize")
 def fuse_logsumexp(node: Expr) -> Any:
-    """log(sum(exp(x))) -> logsumexp(x), also with a mean, or with weights on the terms."""
+    """log(sum(exp(x))) -> logsumexp(x), also with a mean or weights, and of a softmax."""
     total, count = unreshaped(node.inputs[0]), 1
     if total.op is DIVIDE:
         total, count = unreshaped(total.inputs[0]), number(total.inputs[1])
+    if total.op is MATMUL and total.inputs[1].ndim == 1 and is_exp(total.inputs[0]):
+        total = (total.inputs[0] * total.inputs[1]).sum(-1)
     if (
         total.op is not SUM
         or not is_kernel_float(total)
@@ -94,12 +123,13 @@ def fuse_logsumexp(node: Expr) -> Any:
     ):
         return None
     (terms,) = total.inputs
-    for e, weights in either_order(terms) if terms.op is MULTIPLY else [(terms, None)]:
-        if is_exp(e) and e.spec == terms.spec and total.size == node.size:
-            b = None if weights is None else weights.astype(e.dtype)
-            result = logsumexp(exponent(e), axis_param(axes_of(total)), b=b)
-            return reshape(result if count == 1 else result - math.log(count), node.shape)
-    return None
+    found = _weighted(terms, EXP) or _weighted(terms, SOFTMAX)
+    if found is None or total.size != node.size:
+        return None
+    e, weights = found
+    x = np.log(e) if e.op is SOFTMAX else exponent(e)
+    result = logsumexp(x, axis_param(axes_of(total)), b=weights)
+    return reshape(result if count == 1 else result - math.log(count), node.shape)
 
 
 @rewrite(SUBTRACT, stage="stabilize")

@@ -4,7 +4,7 @@ Importing this package registers its handlers with `Expr`. Only what needs its o
 is an op; the rest is written in terms of those, which leaves the rewrites fewer spellings to know.
 """
 
-from . import composite, einsum
+from . import arranging, einsum, linalg, ufunc_methods
 from .elementwise import (
     ADD,
     ASTYPE,
@@ -54,6 +54,8 @@ __all__ = [
     "TRANSPOSE",
     "WHERE",
     "WRAP_INDEX",
-    "composite",
+    "arranging",
     "einsum",
+    "linalg",
+    "ufunc_methods",
 ]

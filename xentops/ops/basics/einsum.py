@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._array_methods import handles
 from ..._op import Expr, as_expr
-from ...shape import ShapeError, broadcast_shapes, element_count
+from ...shape import ShapeError, broadcast_shapes, element_count, same_shape
 from .layout import broadcast_to, reshape, transpose
 
 Labels = list[Any]  # a letter for each axis, or an int for one inside the ellipsis
@@ -22,6 +22,17 @@ def _labels(term: str, ndim: int) -> Labels:
     if spare < 0 or (spare and not dots):
         raise ShapeError(f"einsum: the subscripts {term!r} do not fit {ndim} dimensions")
     return [*before, *range(-spare, 0), *after]
+
+
+def _diagonals(x: Expr, labels: Labels) -> tuple[Expr, Labels]:
+    """Take a diagonal for each label that is repeated."""
+    for i, label in enumerate(labels):
+        if (first := labels.index(label)) < i:
+            if not same_shape((x.shape[first],), (x.shape[i],)):
+                raise ShapeError(f"einsum: the axes {label!r} of shape {x.shape} differ in length")
+            rest = [other for j, other in enumerate(labels) if j not in (first, i)]
+            return _diagonals(x.diagonal(0, first, i), [*rest, label])
+    return x, labels
 
 
 def _arranged(x: Expr, labels: Labels, order: Labels) -> Expr:
@@ -39,6 +50,9 @@ def _contract(a: Expr, of_a: Labels, b: Expr, of_b: Labels, needed: Labels) -> t
     inner = [i for i in of_a if i in of_b and i not in needed]
     rows = [i for i in of_a if i not in of_b and i in needed]
     columns = [i for i in of_b if i not in of_a and i in needed]
+    if not rows and not columns:  # as a product and a sum, which rewrites can take for a loss
+        order = batch + inner
+        return _arranged(_arranged(a, of_a, order) * _arranged(b, of_b, order), order, batch), batch
 
     def matrices(x: Expr, labels: Labels, first: Labels, second: Labels) -> Expr:
         order = batch + first + second
@@ -62,8 +76,8 @@ def _einsum(subscripts: Any, *operands: Any, optimize: Any = False) -> Expr:
     nodes = [as_expr(x) for x in operands]
     dtype = np.result_type(*[x.dtype for x in nodes])
     terms = [_labels(term, x.ndim) for term, x in zip(given.split(","), nodes, strict=True)]
-    if any(len(set(labels)) < len(labels) for labels in terms):
-        raise TypeError("einsum on lazy values takes no diagonals; use np.diagonal first")
+    for i, labels in enumerate(terms):
+        nodes[i], terms[i] = _diagonals(nodes[i], labels)
     known = {label for labels in terms for label in labels}
     if not arrow:
         wanted = "..." + "".join(sorted(i for i in given if i.isalpha() and given.count(i) == 1))

@@ -2,71 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..._array_methods import HANDLERS, handles
+from ..._array_methods import HANDLERS, handles, newer
 from ..._arrays import Array
 from ..._op import Expr, Op, Spec, as_expr, defer, is_weak
 from ...shape import Symbolic, broadcast_shapes
+from .derivatives import GRADIENTS
 
-# Per ufunc and input, the gradient from the upstream g, the result y and the inputs.
-_GRADIENTS: dict[str, tuple[Callable[..., Any] | None, ...]] = {
-    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
-    "subtract": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
-    "multiply": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "divide": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
-    "remainder": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a // b)),
-    # The guards keep 0 ** 0 and log(0) from turning a gradient of 0 into NaN.
-    "power": (
-        lambda g, y, a, b: g * b * a ** np.where(b == 0, 1, b.astype(y.dtype) - 1),
-        lambda g, y, a, b: g * y * np.log(np.where(a == 0, 1, a.astype(y.dtype))),
-    ),
-    "maximum": (lambda g, y, a, b: _if_larger(g, a, b), lambda g, y, a, b: _if_larger(g, b, a)),
-    "minimum": (lambda g, y, a, b: _if_larger(g, b, a), lambda g, y, a, b: _if_larger(g, a, b)),
-    "logaddexp": (lambda g, y, a, b: g * np.exp(a - y), lambda g, y, a, b: g * np.exp(b - y)),
-    "hypot": (lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
-    "arctan2": (
-        lambda g, y, a, b: g * b / np.square(np.hypot(a, b)),
-        lambda g, y, a, b: -g * a / np.square(np.hypot(a, b)),
-    ),
-    "negative": (lambda g, y, x: -g,),
-    "positive": (lambda g, y, x: g,),
-    "absolute": (lambda g, y, x: g * np.sign(x),),
-    "fabs": (lambda g, y, x: g * np.sign(x),),
-    "square": (lambda g, y, x: 2 * g * x,),
-    "sqrt": (lambda g, y, x: 0.5 * g / y,),
-    "cbrt": (lambda g, y, x: g / (3 * y * y),),
-    "reciprocal": (lambda g, y, x: -g * y * y,),
-    "exp": (lambda g, y, x: g * y,),
-    "exp2": (lambda g, y, x: math.log(2) * g * y,),
-    "expm1": (lambda g, y, x: g * np.exp(x),),
-    "log": (lambda g, y, x: g / x,),
-    "log2": (lambda g, y, x: g / math.log(2) / x,),
-    "log10": (lambda g, y, x: g / math.log(10) / x,),
-    "log1p": (lambda g, y, x: g / (1 + x),),
-    "sin": (lambda g, y, x: g * np.cos(x),),
-    "cos": (lambda g, y, x: -g * np.sin(x),),
-    "tan": (lambda g, y, x: g * (1 + y * y),),
-    "sinh": (lambda g, y, x: g * np.cosh(x),),
-    "cosh": (lambda g, y, x: g * np.sinh(x),),
-    "tanh": (lambda g, y, x: g * (1 - y * y),),
-    "arcsin": (lambda g, y, x: g / np.sqrt((1 - x) * (1 + x)),),
-    "arccos": (lambda g, y, x: -g / np.sqrt((1 - x) * (1 + x)),),
-    "arctan": (lambda g, y, x: g / (1 + x * x),),
-    "arcsinh": (lambda g, y, x: g / np.hypot(x, 1),),
-    "arccosh": (lambda g, y, x: g / np.sqrt((x - 1) * (x + 1)),),
-    "arctanh": (lambda g, y, x: g / ((1 - x) * (1 + x)),),
-    # SciPy's ufuncs arrive through the same protocol.
-    "expit": (lambda g, y, x: g * y * (1 - y),),
-    "erf": (lambda g, y, x: 2 / math.sqrt(math.pi) * g * np.exp(-x * x),),
-    "floor_divide": (None, None),
-    **dict.fromkeys(("sign", "floor", "ceil", "rint", "trunc"), (None,)),
-}
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
 _PYTHON_TYPES = {"i": int, "f": float, "c": complex}
 _BLOCK_BYTES = 1 << 17
@@ -88,7 +34,7 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
         return Spec(broadcast_shapes(*[x.shape for x in inputs]), dtype)
 
     def pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
-        rules = zip(_GRADIENTS[ufunc.__name__], wanted, strict=True)
+        rules = zip(GRADIENTS[ufunc.__name__], wanted, strict=True)
         return [rule(g, y, *inputs) if rule and needed else None for rule, needed in rules]
 
     op = Op(
@@ -96,7 +42,7 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
         ("x1", "x2")[: ufunc.nin],
         infer,
         ufunc,
-        pullback if ufunc.__name__ in _GRADIENTS else None,
+        pullback if ufunc.__name__ in GRADIENTS else None,
         in_place=tuple(range(ufunc.nin)),
         takes_scalars=True,
     )
@@ -162,7 +108,7 @@ ASTYPE: Op = Op(
 _FIT_INTEGER = Op("astype", ("x",), ASTYPE.infer, lambda x, dtype: np.array(x.item(), dtype))
 
 
-@handles("astype", getattr(np, "astype", "astype"))
+@handles("astype", newer(np, "astype"))
 def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Expr:
     """Return `x` as a node of exactly this dtype."""
     dtype = np.dtype(dtype)
@@ -228,25 +174,3 @@ def where(condition: Any, *branches: Any) -> Expr:
 
 # Made only after differentiation, so it needs no pullback.
 CLIP = Op("clip", ("x", "min", "max"), lambda x, *limits: x.spec, np.ndarray.clip, in_place=(0,))
-
-
-def _if_larger(g: Expr, a: Expr, b: Expr) -> Expr:
-    """Return `g` where a > b, half of it where they tie, and 0 elsewhere."""
-    return defer(_IF_LARGER, (g, a, b), {})
-
-
-def _compute_if_larger(g: Array, a: Array, b: Array, out: Array | None = None) -> Array:
-    ties = a == b
-    if not ties.any():
-        return np.multiply(g, a > b, out=out)
-    return np.multiply(g, (a > b) + ties.astype(g.dtype) / 2, out=out).astype(g.dtype, copy=False)
-
-
-_IF_LARGER = Op(
-    "if_larger",
-    ("g", "a", "b"),
-    lambda g, a, b: Spec(broadcast_shapes(g.shape, a.shape, b.shape), g.dtype),
-    _compute_if_larger,
-    lambda inputs, y, g, wanted: [_if_larger(g, *inputs[1:]), None, None],
-    in_place=(0, 1, 2),
-)

@@ -96,7 +96,7 @@ def dot(a: Any, b: Any) -> Expr:
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
     """Sum products over pairs of axes."""
     a, b = as_expr(a), as_expr(b)
-    if isinstance(axes, int):
+    if isinstance(axes, (int, np.integer)):
         axes = range(a.ndim - axes, a.ndim), range(axes)
     of_a, of_b = (
         [one_axis(axis, x.ndim) for axis in np.atleast_1d(given)]

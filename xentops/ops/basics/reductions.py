@@ -28,6 +28,7 @@ from .elementwise import astype, where
 from .layout import broadcast_to, one_axis, reshape
 
 Axes = tuple[int, ...]
+_UFUNCS: dict[Op, np.ufunc] = {}
 
 
 def _keep(reduced: Expr, x: Expr, axes: Axes) -> Expr:
@@ -51,7 +52,9 @@ def _reduction(name: str, ufunc: np.ufunc, gradient: Callable[..., Expr] | None 
         (x,) = inputs
         return [gradient and gradient(_keep(g, x, axes), _keep(y, x, axes), x, axes)]
 
-    return Op(name, ("x",), infer, lambda x, axes, dtype: ufunc.reduce(x, axes, dtype), pullback)
+    op = Op(name, ("x",), infer, lambda x, axes, dtype: ufunc.reduce(x, axes, dtype), pullback)
+    _UFUNCS[op] = ufunc
+    return op
 
 
 def _prepare_sum(x: Spec, axes: Axes, dtype: np.dtype[Any]) -> Callable[..., Any]:
@@ -94,21 +97,53 @@ def _reduce(op: Op, a: Any, axis: Axis, dtype: Any, keepdims: bool) -> Expr:
     return _keep(reduced, a, axes) if keepdims else reduced
 
 
-def _accumulator(a: Expr, dtype: Any) -> np.dtype[Any]:
+def accumulator(a: Expr, dtype: Any) -> np.dtype[Any]:
     """Return the dtype NumPy adds in: small integers widen."""
     return np.empty(0, a.dtype).sum(dtype=dtype, keepdims=True).dtype
 
 
+def _reduce_with(
+    op: Op,
+    a: Any,
+    axis: Axis,
+    dtype: Any,
+    out: None = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Expr:
+    """Reduce with NumPy's options, which become ordinary nodes around the op."""
+    ufunc = _UFUNCS[op]
+    if out is not None:
+        raise TypeError(f"{op.name}: out cannot be used with lazy values")
+    if where is not True:
+        fill = initial if ufunc.identity is None else ufunc.identity
+        if fill is None:
+            raise ValueError(f"{op.name}: where needs initial, for rows that it leaves empty")
+        a = as_expr(a)
+        a = np.where(_mask(where, a), a, astype(fill, a.dtype))
+    if initial is None:
+        return _reduce(op, a, axis, dtype, keepdims)
+    initial, axes = astype(initial, dtype), normalize_axes(axis, a.ndim)
+    if any(a.shape[i] == 0 for i in axes):
+        return broadcast_to(initial, reduce_shape(a.shape, axes, keepdims))
+    return ufunc(_reduce(op, a, axis, dtype, keepdims), initial)
+
+
+def _mask(mask: Any, a: Expr) -> Expr:
+    return broadcast_to(astype(as_expr(mask), bool, casting="safe"), a.shape)
+
+
 def _register_total(op: Op, *functions: Any) -> None:
     @handles(*functions)
-    def handler(a: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Expr:
-        return _reduce(op, a, axis, _accumulator(a, dtype), keepdims)
+    def handler(a: Any, axis: Axis = None, dtype: Any = None, *args: Any, **options: Any) -> Expr:
+        return _reduce_with(op, a, axis, accumulator(as_expr(a), dtype), *args, **options)
 
 
 def _register_choice(op: Op, dtype: type | None, *functions: Any) -> None:
     @handles(*functions)
-    def handler(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
-        return _reduce(op, a, axis, dtype or a.dtype, keepdims)
+    def handler(a: Any, axis: Axis = None, *args: Any, **options: Any) -> Expr:
+        return _reduce_with(op, a, axis, dtype or as_expr(a).dtype, *args, **options)
 
 
 _register_total(SUM, np.sum)
@@ -120,13 +155,24 @@ _register_choice(ALL, bool, np.all)
 
 
 @handles(np.mean)
-def _mean(a: Expr, axis: Axis = None, dtype: Any = None, *, keepdims: bool = False) -> Expr:
-    wide = dtype
+def _mean(
+    a: Any,
+    axis: Axis = None,
+    dtype: Any = None,
+    out: None = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
+) -> Expr:
+    a, wide = as_expr(a), dtype
     if dtype is None:
         dtype = np.float64 if a.dtype.kind in "biu" else a.dtype
         wide = np.float32 if dtype == np.float16 else dtype
-    count = element_count(a.shape[i] for i in normalize_axes(axis, a.ndim))
-    return astype(_reduce(SUM, a, axis, wide, keepdims) / count, dtype)
+    if where is True:
+        count = element_count(a.shape[i] for i in normalize_axes(axis, a.ndim))
+    else:
+        count = _mask(where, a).sum(axis, keepdims=keepdims)
+    return astype(_reduce_with(SUM, a, axis, wide, out, keepdims, where=where) / count, dtype)
 
 
 def _position(function: Any) -> Op:
@@ -171,7 +217,7 @@ CUMSUM = Op(
 @handles(np.cumsum)
 def _cumsum(a: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
     a = reshape(a, -1) if axis is None else a
-    params = {"axis": one_axis(axis or 0, a.ndim), "dtype": _accumulator(a, dtype)}
+    params = {"axis": one_axis(axis or 0, a.ndim), "dtype": accumulator(a, dtype)}
     return defer(CUMSUM, (a,), params)
 
 

@@ -1,0 +1,79 @@
+"""Hand-written sigmoid, softplus and logaddexp, to forms that cannot overflow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._op import Expr
+from ...ops.basics import ADD, DIVIDE, EXP, LOG, POWER, RECIPROCAL, SUBTRACT, SUM
+from ...ops.basics.elementwise import ufunc_op
+from ...ops.basics.logistic import SIGMOID, sigmoid, softplus
+from ..rewriting import rewrite
+from .matching import either_order, is_kernel_float, number, unreshaped
+from .softmax import exponent, is_exp
+
+_MOST_TERMS = 8  # keeps the search short on a long chain of additions
+
+
+def _beside_one(node: Expr) -> Expr | None:
+    """Return x if `node` is 1 + x."""
+    for x, one in either_order(node) if node.op is ADD else ():
+        if number(one) == 1 and x.spec == node.spec:
+            return x
+    return None
+
+
+def _adds_exponentials(node: Expr, terms: int = _MOST_TERMS) -> bool:
+    """Tell whether rewrites will find a stable form for the logarithm of `node`."""
+    if node.op is ADD and terms > 1:
+        parts = [x for x in node.inputs if number(x) != 1]
+        return bool(parts) and all(
+            x.dtype == node.dtype and _adds_exponentials(x, terms - 1) for x in parts
+        )
+    total = unreshaped(node)
+    return is_kernel_float(total) and is_exp(total.inputs[0] if total.op is SUM else node)
+
+
+def _logarithm(node: Expr) -> Any:
+    return exponent(node) if is_exp(node) else np.log(node)
+
+
+@rewrite(LOG, ufunc_op(np.log1p), stage="stabilize")
+def fuse_logaddexp(node: Expr) -> Any:
+    """log(1 + exp(x)) -> softplus(x), and log(exp(a) + exp(b)) -> logaddexp(a, b)."""
+    (total,) = node.inputs
+    if not _adds_exponentials(total):
+        return None
+    if (rest := _beside_one(total) if node.op is LOG else total) is not None:
+        return softplus(_logarithm(rest))
+    return np.logaddexp(*map(_logarithm, total.inputs)) if total.op is ADD else None
+
+
+@rewrite(DIVIDE, RECIPROCAL, POWER, stage="stabilize")
+def fuse_sigmoid(node: Expr) -> Any:
+    """a / (1 + exp(-x)) -> a * sigmoid(x), and exp(x) / (1 + exp(x)) -> sigmoid(x)."""
+    if node.op is POWER and number(node.inputs[1]) != -1:
+        return None
+    above, below = node.inputs if node.op is DIVIDE else (1, node.inputs[0])
+    e = _beside_one(below)
+    if e is None or not is_exp(e):
+        return None
+    if above is e:
+        return sigmoid(exponent(e))
+    # With another exponential above, inf * 0 would be no better than inf / inf.
+    return None if getattr(above, "op", None) is EXP else above * sigmoid(-exponent(e))
+
+
+@rewrite(LOG, stage="stabilize")
+def log_of_sigmoid(node: Expr) -> Any:
+    """log(sigmoid(x)) -> -softplus(-x), and log(1 - sigmoid(x)) -> -softplus(x)."""
+    (p,) = node.inputs
+    complement = p.op is SUBTRACT and number(p.inputs[0]) == 1
+    p = p.inputs[1] if complement else p
+    from_scipy = isinstance(p.op.impl, np.ufunc) and p.op.name == "expit"
+    if p.op is not SIGMOID and not from_scipy:
+        return None
+    x = p.inputs[0].astype(p.dtype)
+    return -softplus(x if complement else -x)
