@@ -138,6 +138,11 @@ def test_weighted_logsumexp(everywhere, rng):
         b[random_places(x.shape, axis, rng)] = special
     sign = rng.choice([1, -1])
     b = any_strides(b if sign > 0 else -b, rng)
+    # Extreme weights send a row to float64, so entries that overflow z may count either way.
+    exact = reference.logits(x, options.get("scale", 1), options.get("bias"))
+    overflowed = ~np.isfinite(z) & (z != exact) & ~np.isnan(exact)
+    if overflowed.any():
+        b = np.where(overflowed, np.zeros_like(b), b)
     where = (b != 0) & options.get("where", True)
     expected = reference.logsumexp(z, axis, bias=np.log(abs(reference.wide(b))), where=where)
     size = 1 + np.max(abs(np.log(abs(reference.wide(b)))), axis, where=where, initial=0)
@@ -159,7 +164,10 @@ def test_gradients_of_hostile_rows(log, everywhere, rng):
     p, up = np.exp(reference.wide(y)) if log else reference.wide(y), reference.wide(dy)
     terms = up if log else p * up
     expected = terms - p * terms.sum(axis, keepdims=True)
-    size = abs(terms) + (p + 1e-30) * abs(terms).sum(axis, keepdims=True)
+    # Each probability or term below the smallest normal number may count as 0.
+    info = np.finfo(np.float64 if x.itemsize == 8 else np.float32)
+    floor = info.tiny / info.eps
+    size = abs(terms) + (p + floor) * (abs(terms) + floor).sum(axis, keepdims=True)
     for actual in everywhere(xo.log_softmax_grad if log else xo.softmax_grad, y, dy, axis):
         assert_agrees(actual, expected, size)
 
