@@ -83,3 +83,15 @@ def assert_close(actual, expected, size=1.0):
     rtol = computed + float(ml_dtypes.finfo(dtype.newbyteorder("=")).eps)
     assert np.shape(actual) == np.shape(expected)
     np.testing.assert_allclose(reference.wide(actual), expected, rtol=rtol, atol=computed * size)
+
+
+def random_axis(ndim, rng):
+    if ndim and rng.random() < 0.5:
+        return int(rng.integers(-ndim, ndim))
+    axes = tuple(rng.permutation(ndim)[: rng.integers(ndim + 1)].tolist())
+    return None if rng.random() < 0.3 else axes
+
+
+def leaves(results):
+    """Return the arrays in nested tuples of results."""
+    return [b for a in results for b in leaves(a)] if type(results) is tuple else [results]

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import xentops as xo
 
 from . import reference
-from .strategies import DTYPES, assert_close, generators, random_shape
+from .strategies import DTYPES, assert_close, generators, leaves, random_shape
 
 pytestmark = pytest.mark.usefixtures("target")
 LOGITS = ["x", "bias", "where"]
@@ -46,12 +46,6 @@ def random_inputs(name, shape, axis, dtype, rng):
     return {key: a for key, a in inputs.items() if key in required or rng.random() < 0.5}
 
 
-def flattened(results):
-    if not isinstance(results, tuple):
-        return [results]
-    return [array for part in results for array in flattened(part)]
-
-
 @pytest.mark.parametrize("name", INPUTS)
 @given(rng=generators)
 def test_out_overlaps_an_input(name, rng):
@@ -68,7 +62,7 @@ def test_out_overlaps_an_input(name, rng):
         options["label_smoothing"] = float(rng.choice([0, 0.1]))
         options |= {"softcap": [None, None, 4.0][rng.integers(3)], "return_argmax": True}
     function, main = getattr(xo, name), "labels" in inputs
-    expected = flattened(function(**inputs, **options))
+    expected = leaves(function(**inputs, **options))
 
     memory = np.zeros(16 * int(np.prod(shape)) + 256, np.uint8)
     key = rng.choice(list(inputs))
@@ -78,7 +72,7 @@ def test_out_overlaps_an_input(name, rng):
     if (shared.shape, shared.dtype) == (out.shape, out.dtype) and rng.random() < 0.5:
         out = shared if rng.random() < 0.5 else shared[...]
     before, out_before = memory.copy(), out.copy()
-    results = flattened(function(**inputs, **options, out=out))
+    results = leaves(function(**inputs, **options, out=out))
     assert results[main] is out
     for actual, wanted in zip(results, expected, strict=True):
         wanted = reference.wide(wanted)

@@ -19,6 +19,8 @@ from .strategies import (
     assert_close,
     broadcastable,
     generators,
+    leaves,
+    random_axis,
     random_logits,
     random_options,
 )
@@ -38,10 +40,6 @@ def _nothing_computes_unasked():
 
 def compute(results, scheduler="sync"):
     return dask.compute(results, scheduler=scheduler)[0]
-
-
-def leaves(results):
-    return [b for a in results for b in leaves(a)] if type(results) is tuple else [results]
 
 
 def chunked(array, rng):
@@ -68,11 +66,6 @@ def assert_as_eager(function, arguments, rng, size=10):
 
 def small_shape(rng, least=0):
     return tuple(rng.choice([1, 2, 3, 5, 8], rng.integers(least, 4)).tolist())
-
-
-def random_axis(ndim, rng):
-    axes = tuple(rng.permutation(ndim)[: rng.integers(ndim + 1)].tolist())
-    return None if rng.random() < 0.2 else axes[0] - ndim if len(axes) == 1 else axes
 
 
 def with_special_values(x, rng):

@@ -16,6 +16,7 @@ from .strategies import (
     assert_close,
     broadcastable,
     generators,
+    random_axis,
     random_logits,
     random_options,
     random_shape,
@@ -25,12 +26,6 @@ from .strategies import (
 pytestmark = pytest.mark.usefixtures("target")
 INF, NAN = np.inf, np.nan
 FAMILY = ["softmax", "log_softmax", "logsumexp"]
-
-
-def random_axis(ndim, rng):
-    if rng.random() < 0.7:
-        return int(rng.integers(-ndim, ndim))
-    return None if rng.random() < 0.3 else tuple(np.flatnonzero(rng.random(ndim) < 0.5).tolist())
 
 
 @pytest.mark.parametrize("name", FAMILY)

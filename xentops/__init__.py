@@ -70,11 +70,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """Load the lazy layer on first use."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, getattr(_import_module("xentops.graph"), name))
+if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt name
+
+    def __getattr__(name: str) -> Any:
+        """Load the lazy layer on first use."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(_import_module("xentops.graph"), name))
 
 
 def __dir__() -> list[str]:

@@ -93,8 +93,8 @@ def accept_optional(function: str, name: str, value: Any) -> Any:
     return None if value is None else accept(function, name, value)
 
 
-def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> tuple[Any, ...]:
-    """Return (x, scale, where), with a mask moved to `where` and a lazy scale moved to x."""
+def accept_logits(function: str, name: str, x: Any, where: Any) -> tuple[Any, Any]:
+    """Return x and where, with the mask of x moved to `where`."""
     where = accept_optional(function, "where", where)
     if is_masked(x):
         mask, x = np.ma.getmask(x), x.data
@@ -104,16 +104,18 @@ def accept_logits(function: str, name: str, x: Any, scale: Any, where: Any) -> t
             raise named_error(function, error) from None
         if mask is not np.ma.nomask:
             where = ~mask if where is None else where & ~mask
-    x = accept(function, name, x)
-    if isinstance(scale, Expr):
-        if scale.shape != ():
-            raise ShapeError(f"{function}: scale has shape {scale.shape}; it must be one number")
-        dtype = result_dtype(name, x.dtype, numpy_path=True)
-        # Absent entries may hold NaN, which must not reach the gradient for the scale.
-        present = x if where is None else np.where(where, x, np.zeros((), x.dtype))
-        return (scale * present).astype(dtype), 1.0, where
+    return accept(function, name, x), where
+
+
+def accept_scale(function: str, scale: Any) -> float:
+    """Return the scale for the kernels. That is 1 for a lazy one, which `with_scale` applies."""
     scale = unwrapped(function, "scale", scale)
     try:
-        return x, real_option("scale", scale), where
+        if isinstance(scale, Expr):
+            if scale.shape != ():
+                raise ShapeError(f"scale has shape {scale.shape}; it must be one number")
+            result_dtype("scale", scale.dtype)
+            return 1.0
+        return real_option("scale", scale)
     except (TypeError, ValueError) as error:
         raise named_error(function, error) from None

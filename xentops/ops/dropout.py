@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy import ndarray
@@ -94,7 +94,7 @@ DROPOUT = Op(
 )
 
 
-def dropout(x: ArrayLike, p: float, *, rng: Any = None, return_mask: bool = False) -> Any:
+def dropout(x: ArrayLike, p: SupportsFloat, *, rng: Any = None, return_mask: bool = False) -> Any:
     """Set each entry to 0 with the chance p, and divide the others by 1 - p.
 
     Parameters
@@ -172,7 +172,7 @@ DROPOUT_GRAD = Op(
 )
 
 
-def dropout_grad(dy: ArrayLike, mask: ArrayLike, p: float) -> Any:
+def dropout_grad(dy: ArrayLike, mask: ArrayLike, p: SupportsFloat) -> Any:
     """Return the gradient for the input of `dropout`: ``dy / (1 - p)`` where kept, or else 0.
 
     Parameters

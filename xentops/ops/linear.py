@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._arrays import Array
-from .._op import Expr, Op, Spec
-from ._arguments import ARRAY_OR_NONE, accept, accept_logits, accept_optional
+from .._op import Op, Spec
+from ._arguments import ARRAY_OR_NONE, accept, accept_optional, accept_scale
 from ._dtypes import FLOAT32, FLOAT64, INT64
+from ._lazy_scale import with_scale
 from ._results import deliver, is_column_major
 from ._rules import describe
 from .linear_chunks import ChunkedRun, run_whole
@@ -100,22 +100,15 @@ def _call(arrays: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) ->
     bare = sample_weight is class_weight is bias is where is upstream is None
     if plain and (bare or ARRAY_OR_NONE.issuperset(map(type, arrays))):
         return _impl(*arrays, loss_options(function, given, given[SCALE]), wrt)  # type: ignore[call-arg]
-    x, scale, _ = accept_logits(function, "x", accept(function, "x", x), given[SCALE], None)
     named = zip(INPUTS[3:], arrays[3:], strict=True)
-    results = LINEAR_CROSS_ENTROPY(
-        x,
+    return with_scale(LINEAR_CROSS_ENTROPY, given[SCALE])(
+        accept(function, "x", x),
         accept(function, "w", w),
         accept(function, "labels", labels),
         *(accept_optional(function, name, value) for name, value in named),
-        options=loss_options(function, given, scale),
+        options=loss_options(function, given, accept_scale(function, given[SCALE])),
         wrt=wrt,
     )
-    if isinstance(given[SCALE], Expr):  # it has gone into x
-        return tuple(
-            (result * given[SCALE]).astype(x.dtype) if name == "x" else result
-            for result, name in itertools.zip_longest(results, ("loss", *wrt))
-        )
-    return results
 
 
 def _ordered_like(matrix: Any, gradient: Array) -> Array:
@@ -146,7 +139,7 @@ def linear_cross_entropy(
     class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     softcap: float | None = None,
@@ -205,7 +198,7 @@ def linear_cross_entropy_and_grad(
     class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     softcap: float | None = None,

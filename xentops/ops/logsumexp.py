@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 from numpy import ndarray
@@ -14,8 +14,9 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
 from . import softmax_numpy
-from ._arguments import ARRAY_OR_NONE, accept_logits, hashable_axis
+from ._arguments import ARRAY_OR_NONE, accept_logits, accept_scale, hashable_axis
 from ._dtypes import FLOAT32, DType, precision_of, result_dtype
+from ._lazy_scale import with_scale
 from ._results import deliver, new_rows, writable_target
 from ._rules import Described, axis_bits, cached, class_axes, describe, names_errors
 from .softmax import SOFTMAX, check_logits, logits_pullback
@@ -212,7 +213,7 @@ def logsumexp(
     b: ArrayLike | None = None,
     keepdims: bool = False,
     return_sign: bool = False,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     out: Array | None = None,
@@ -258,17 +259,17 @@ def logsumexp(
         and (b is bias is where is None or {type(b), type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
         return LOGSUMEXP.impl(x, bias, where, b, axis, scale, bool(keepdims), return_sign, out)
-    logits, scale, where = accept_logits("logsumexp", "x", x, scale, where)
+    logits, where = accept_logits("logsumexp", "x", x, where)
     if type(b) in (bool, int, float, complex) and logits.dtype.kind not in "biu":
         # A Python number takes the precision of x, as in NumPy.
         b = np.array(b, np.result_type(logits.dtype, 1j) if type(b) is complex else logits.dtype)
-    return LOGSUMEXP(
+    return with_scale(LOGSUMEXP, scale, where)(
         logits,
         bias,
         where,
         b,
         axis=hashable_axis("logsumexp", axis),
-        scale=scale,
+        scale=accept_scale("logsumexp", scale),
         keepdims=bool(keepdims),
         return_sign=bool(return_sign),
         out=out,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy import ndarray
@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 from .._arrays import Array
 from .._runtime import KERNELS
 from ..shape import Shape
-from ._arguments import accept, accept_logits, accept_optional
+from ._arguments import accept, accept_logits, accept_optional, accept_scale
 from ._dtypes import DType
+from ._lazy_scale import with_scale
 from ._rules import Described
 from .loss_op import CROSS_ENTROPY, evaluate, function_name
 from .loss_rules import (
@@ -140,8 +141,8 @@ def _general_call(
     """Take any container, and lazy and Dask arguments."""
     function = function_name(wrt)
     sample_weight, class_weight, bias, where, upstream = optional
-    logits, scale, where = accept_logits(function, "logits", logits, given[SCALE], where)
-    return CROSS_ENTROPY(
+    logits, where = accept_logits(function, "logits", logits, where)
+    return with_scale(CROSS_ENTROPY, given[SCALE], where)(
         logits,
         accept(function, "labels", labels),
         accept_optional(function, "sample_weight", sample_weight),
@@ -149,7 +150,7 @@ def _general_call(
         accept_optional(function, "bias", bias),
         where,
         accept_optional(function, "upstream", upstream),
-        options=loss_options(function, given, scale),
+        options=loss_options(function, given, accept_scale(function, given[SCALE])),
         wrt=wrt,
         out=out,
     )
@@ -165,7 +166,7 @@ def cross_entropy(
     class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     softcap: float | None = None,
@@ -239,7 +240,7 @@ def cross_entropy_and_grad(
     class_weight: ArrayLike | None = None,
     label_smoothing: float = 0.0,
     ignore_index: int | None = None,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     softcap: float | None = None,

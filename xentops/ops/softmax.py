@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy import ndarray
@@ -15,8 +15,16 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape
 from . import softmax_numpy
-from ._arguments import ARRAY_OR_NONE, accept, accept_logits, hashable_axis, real_option
+from ._arguments import (
+    ARRAY_OR_NONE,
+    accept,
+    accept_logits,
+    accept_scale,
+    hashable_axis,
+    real_option,
+)
 from ._dtypes import DType, compute_dtype, is_real, precision_of, result_dtype
+from ._lazy_scale import with_scale
 from ._results import deliver, writable_target
 from ._rules import (
     Described,
@@ -119,11 +127,17 @@ SOFTMAX = _softmax_op("softmax", False, _softmax_pullback)
 LOG_SOFTMAX = _softmax_op("log_softmax", True, _log_softmax_pullback)
 
 
+def _general_call(op: Op, x: Any, axis: Any, scale: Any, bias: Any, where: Any, out: Any) -> Any:
+    x, where = accept_logits(op.name, "x", x, where)
+    number, axis = accept_scale(op.name, scale), hashable_axis(op.name, axis)
+    return with_scale(op, scale, where)(x, bias, where, axis=axis, scale=number, out=out)
+
+
 def softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     out: Array | None = None,
@@ -166,15 +180,14 @@ def softmax(
         and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
         return SOFTMAX.impl(x, bias, where, axis, scale, out)
-    x, scale, where = accept_logits("softmax", "x", x, scale, where)
-    return SOFTMAX(x, bias, where, axis=hashable_axis("softmax", axis), scale=scale, out=out)
+    return _general_call(SOFTMAX, x, axis, scale, bias, where, out)
 
 
 def log_softmax(
     x: ArrayLike,
     axis: Axis = -1,
     *,
-    scale: float = 1.0,
+    scale: SupportsFloat = 1.0,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
     out: Array | None = None,
@@ -203,9 +216,7 @@ def log_softmax(
         and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
         return LOG_SOFTMAX.impl(x, bias, where, axis, scale, out)
-    x, scale, where = accept_logits("log_softmax", "x", x, scale, where)
-    axis = hashable_axis("log_softmax", axis)
-    return LOG_SOFTMAX(x, bias, where, axis=axis, scale=scale, out=out)
+    return _general_call(LOG_SOFTMAX, x, axis, scale, bias, where, out)
 
 
 @names_errors
