@@ -215,7 +215,10 @@ class Expr(ArrayMethods):
         self.origin = origin or current_origin()
         self.checks = checks
         self.weak = False
-        self.depth: int = 1 + max([x.depth for x in inputs if x is not None], default=0)
+        self.depth: int = 1
+        for x in inputs:
+            if x is not None and x.depth >= self.depth:
+                self.depth = x.depth + 1
 
     def with_inputs(self, inputs: tuple[Any, ...]) -> Expr:
         """Return this node on other inputs of the same shapes and dtypes."""
@@ -277,12 +280,12 @@ SIZE = Op("size", (), lambda size: Spec((), np.dtype(np.intp)), lambda size: np.
 
 def variable(x: Expr, *sized_by: Expr) -> Expr:
     """Return `x` as a node of its own, keeping a node that binds its sizes within reach."""
-    return Expr(VARIABLE, (x, *sized_by), {}, x.spec)
+    return Expr(VARIABLE, (x, *sized_by), {}, x.spec, x.origin)
 
 
 def defer_gradients(cost: Expr, wrt: Sequence[Expr]) -> tuple[Expr, ...]:
     """Return the gradients of a scalar. A pullback may use this on its own `variable` nodes."""
-    return results(Expr(GRADIENT, (cost, *wrt), {}, tuple(x.spec for x in wrt)))
+    return results(Expr(GRADIENT, (cost, *wrt), {}, tuple([x.spec for x in wrt]), cost.origin))
 
 
 def is_floating(dtype: np.dtype[Any]) -> bool:
@@ -311,20 +314,41 @@ def as_expr(value: Any) -> Expr:
         return value
     if type(value) is Symbolic:
         node = defer(SIZE, (), {"size": value})
-    elif isinstance(value, (list, tuple)) and _holds_lazy(value):
+    elif isinstance(value, (list, tuple)) and holds_lazy(value):
         node = np.stack([as_expr(item) for item in value])
     else:
         array = held_array("operand", value)
-        if array.nbytes <= SMALL_BYTES:
-            array = array.copy("K")
-        node = Expr(CONSTANT, (), {"array": array}, array_spec(array))
+        small = array.nbytes <= SMALL_BYTES
+        params = {"array": array.copy("K")} if small else {"array": array, "sample": _sample(array)}
+        node = Expr(CONSTANT, (), params, array_spec(array))
     node.weak = is_weak(value)
     return node
 
 
-def _holds_lazy(value: object) -> bool:
-    if isinstance(value, (list, tuple)):
-        return any(map(_holds_lazy, value))
+# Fractions spread by the golden ratio, so that no row length lines them up in one column.
+_SAMPLED = np.arange(256) * (5**0.5 - 1) / 2 % 1
+
+
+def _sample(array: Array) -> bytes:
+    return array.flat[(_SAMPLED * array.size).astype(np.intp)].tobytes()
+
+
+def check_unchanged(constant: Expr) -> None:
+    """Refuse a large constant that was visibly overwritten, as a reused buffer is."""
+    params = constant.params
+    if "sample" in params and params["sample"] != _sample(params["array"]):
+        error = ValueError(
+            f"an array of shape {constant.shape} was changed after a lazy value used it; use a "
+            ".copy() of it to keep the old numbers, or xentops.lazy of it to read the new ones"
+        )
+        constant.origin.blame(error)
+        raise error
+
+
+def holds_lazy(value: object) -> bool:
+    """Tell whether `value` is, or nests, a lazy value or a named size."""
+    if isinstance(value, (list, tuple, dict)):
+        return any(map(holds_lazy, value.values() if isinstance(value, dict) else value))
     return type(value) in (Expr, Symbolic)
 
 

@@ -19,6 +19,7 @@ from .._op import (
     Spec,
     array_spec,
     as_expr,
+    check_unchanged,
     defer,
     held_array,
 )
@@ -141,6 +142,7 @@ def evaluate(outputs: Sequence[Expr], outline: trees.Outline, values: Mapping[st
         if op is CONSTANT and not node.ndim and not node.dtype.hasobject:
             structure.append(array_key(node))
         elif op is CONSTANT or op is LAZY or op is PLACEHOLDER:
+            check_unchanged(node)
             group = groups.setdefault((id(node),) if op is PLACEHOLDER else array_key(node), [])
             group.append(node)
             structure.append((node.spec, number[group[0]]))
@@ -155,9 +157,11 @@ def evaluate(outputs: Sequence[Expr], outline: trees.Outline, values: Mapping[st
                 raise TypeError(f"no value was given for the placeholder {name!r}")
             given[leaf] = convert(leaf, values[name])
     # A size that no placeholder in the graph gives may come as a keyword of its own.
-    names = {leaf.params["name"] for leaf in given}
-    known = {k: v for k, v in values.items() if type(v) is int and k not in names}
-    sizes = bind_sizes(list(given), list(given.values()), known)
+    sizes = {}
+    if values:
+        names = {leaf.params["name"] for leaf in given}
+        known = {k: v for k, v in values.items() if type(v) is int and k not in names}
+        sizes = bind_sizes(list(given), list(given.values()), known)
 
     key = (*structure, tuple([number[x] for x in outputs]), outline, tuple(sizes.items()))
     plan = _by_structure.get(key)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from .._op import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr, Spec
 from ..ops.basics import INDEX, RESHAPE, TRANSPOSE
-from ..shape import Size, element_count, substitute
+from ..shape import Size, element_count, is_symbolic, substitute
 from .walk import topological
 
 LEAVES = (PLACEHOLDER, LAZY, CONSTANT)
@@ -90,9 +90,10 @@ class Schedule:
             if x not in self._whole or not x.ndim or spec is None or x.spec != spec:
                 continue
             buffer = self._buffer[x]
+            if self._freed_at[buffer] != now or buffer in self._lent:
+                continue
             sharing = [(i, y) for i, y in enumerate(node.inputs) if self._buffer.get(y) is buffer]
-            in_step = all(y is x and i in op.in_place for i, y in sharing)
-            if in_step and self._freed_at[buffer] == now and buffer not in self._lent:
+            if all(y is x and i in op.in_place for i, y in sharing):
                 return x
         return None
 
@@ -115,6 +116,8 @@ class Schedule:
             live -= freed[i]
         copies = zip(self.outputs, self.copied, strict=True)
         totals.append(live + sum(_bytes(x.spec) for x, copied in copies if copied))
+        if not is_symbolic(tuple(totals)):
+            return max(totals)
         large: dict[str, int] = defaultdict(lambda: 10**6)
         memo: dict[Any, Any] = {}
         return max(totals, key=lambda total: substitute(total, large, memo))

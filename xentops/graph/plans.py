@@ -15,6 +15,7 @@ from .._op import (
     VARIABLE,
     Expr,
     Spec,
+    check_unchanged,
     defer,
     inheriting,
     variable,
@@ -80,6 +81,7 @@ def bind(
     new: dict[Any, Any] = {None: None}
     memo: dict[Any, Any] = {}
     for node in nodes:
+        check_unchanged(node)
         inputs = tuple([new[x] for x in node.inputs])
         if node in given:
             copy = given[node]
@@ -122,14 +124,14 @@ def _with_sizes(
 
 def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[Expr]:
     """Return a bound graph as it will run."""
-    ops = {node.op for node in topological(outputs)}
+    has_gradient = any(node.op is GRADIENT for node in topological(outputs))
     if rewrite:
         for stage in ("stabilize", "absorb", "specialize"):
             outputs = run_stage(outputs, stage, log)
-    if GRADIENT in ops:
+    if has_gradient:
         outputs = differentiate(outputs)
     if rewrite:
         return rules.merge_losses(rules.share_pools(run_stage(outputs, "finish", log), log), log)
-    if GRADIENT in ops:
+    if has_gradient:
         return transform(outputs, lambda op: [rules.drop_variable] * (op is VARIABLE), log)
     return list(outputs)

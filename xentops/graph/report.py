@@ -155,7 +155,7 @@ def _call(node: Expr, inputs: list[str]) -> str:
     for key, value in node.params.items():
         if defaults := getattr(value, "_field_defaults", None):
             params |= {k: v for k, v in value._asdict().items() if v != defaults.get(k, ...)}
-        elif key not in ("array", "dtype", "shape"):
+        elif key not in ("array", "sample", "dtype", "shape"):
             params[key] = value
     options = [f"{key}={_text(value)}" for key, value in params.items()]
     return f"{node.op.name}({', '.join(inputs + options)})"

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import _array_methods  # by module, so that cloudpickle does not meet its ContextVar
 from .._array_methods import call_traced
-from .._op import PLACEHOLDER, Expr, array_spec, as_expr, variable
+from .._op import PLACEHOLDER, Expr, array_spec, as_expr, holds_lazy, variable
 from . import trees
 from .autodiff import checked_gradients
 from .functions import evaluate, lazy
@@ -152,15 +152,9 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
         result: Any = tuple(by_position[i % len(args)] for i in numbers)
         result = result if several else result[0]
         result = result if caller == "grad" else (cost, result)
-        if _array_methods.tracing.get() or _holds_lazy((args, kwargs)):
+        if _array_methods.tracing.get() or holds_lazy((*args, *kwargs.values())):
             return result
         outputs: list[Expr] = []
         return evaluate(outputs, trees.flatten(result, outputs), {})
 
     return differentiated
-
-
-def _holds_lazy(tree: Any) -> bool:
-    if isinstance(tree, (tuple, list, dict)):
-        return any(map(_holds_lazy, tree.values() if isinstance(tree, dict) else tree))
-    return type(tree) is Expr

@@ -26,6 +26,9 @@ def topological(outputs: Sequence[Expr], min_depth: int = 0) -> list[Expr]:
             order.append(stack.pop())
         elif node not in seen and node.depth >= min_depth:
             seen.add(node)
+            if seen.issuperset(node.inputs):
+                order.append(node)
+                continue
             waiting = [x for x in node.inputs[::-1] if x not in seen]
             if len(waiting) > 1:
                 waiting.sort(key=_depth)
