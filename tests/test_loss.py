@@ -252,3 +252,13 @@ def test_z_loss_that_cancels_the_probabilities_in_the_gradient():
 
 def test_bool_labels_are_indices():
     assert_allclose(xo.cross_entropy(np.log([[1, 3], [1, 1]]), [True, False]), np.log(8 / 3) / 2)
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(2)])
+@pytest.mark.parametrize("name", ["axis", "ignore_index"])
+def test_a_remembered_int_does_not_admit_its_look_alikes(name, weights):
+    logits, labels = np.zeros((2, 3)), np.array([0, 2])
+    xo.cross_entropy(logits, labels, sample_weight=weights, **{name: 1})
+    for value in (1.0, True):
+        with pytest.raises(TypeError, match=f"cross_entropy: {name} must be an int"):
+            xo.cross_entropy(logits, labels, sample_weight=weights, **{name: value})

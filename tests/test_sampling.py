@@ -161,3 +161,12 @@ def test_other_errors():
         xo.dropout_grad([1.0], [True, True], 0.5)
     with pytest.raises(ValueError, match=r"^dropout_grad: p must be"):
         xo.dropout_grad(np.ones(1), np.ones(1, bool), 1.5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_chances_at_the_edges(dtype):
+    assert xo.bernoulli(np.array([-0.0, 0, 1], dtype)).tolist() == [False, False, True]
+    zero, one = dtype(0), dtype(1)
+    for bad in (np.nextafter(zero, -one), np.nextafter(one, 2 * one), np.nan, -np.nan, np.inf):
+        with pytest.raises(ValueError, match=r"p must be in .* at \(1,\)"):
+            xo.bernoulli(np.array([0.5, bad], dtype))

@@ -61,9 +61,13 @@ class Window(NamedTuple):
     across: Slide
 
     def __repr__(self) -> str:
-        named = zip(Slide._fields[:4], (None, None, (0, 0), (1, 1)), *self, strict=False)
-        parts = [f"{name} {(a, b)}" for name, usual, a, b in named if (a, b) != usual]
-        return ", ".join(parts + ["ceil_mode"] * self.down.ceil_mode)
+        kernel, stride, padding, dilation, _ = zip(*self, strict=True)
+        text = f"kernel {kernel}, stride {stride}"
+        if padding != (0, 0):
+            text += f", padding {padding}"
+        if dilation != (1, 1):
+            text += f", dilation {dilation}"
+        return text + ", ceil_mode" if self.down.ceil_mode else text
 
 
 def _pair(name: str, value: Any, least: int) -> tuple[int, int]:

@@ -33,9 +33,12 @@ def names_errors(rule: _Rule) -> _Rule:
     return named  # type: ignore[return-value]
 
 
-def cached(rule: _Rule) -> _Rule:
-    """Remember a rule's answers for concrete shapes, so that small calls stay cheap."""
-    return functools.lru_cache(maxsize=1024, typed=True)(rule)  # type: ignore[return-value]
+def cached(rule: _Rule, *, typed: bool = False) -> _Rule:
+    """Remember a rule's answers for concrete shapes, so that small calls stay cheap.
+
+    A rule that takes unchecked options needs `typed`, or 1.0 would pass for 1.
+    """
+    return functools.lru_cache(maxsize=1024, typed=typed)(rule)  # type: ignore[return-value]
 
 
 def check_broadcast(name: str, shape: Shape, target_name: str, target: Shape) -> None:
@@ -51,12 +54,14 @@ def check_bias_and_where(
 ) -> None:
     """Check the two arguments that turn the main input `name` into z."""
     if bias is not None:
-        result_dtype("bias", bias[1], numpy_path=numpy_path)
-        check_broadcast("bias", bias[0], name, shape)
+        bias_shape, dtype = bias
+        result_dtype("bias", dtype, numpy_path=numpy_path)
+        check_broadcast("bias", bias_shape, name, shape)
     if where is not None:
-        if where[1].kind != "b":
-            raise TypeError(f"where has dtype {where[1]}; it must be boolean, as in mask != 0")
-        check_broadcast("where", where[0], name, shape)
+        where_shape, dtype = where
+        if dtype.kind != "b":
+            raise TypeError(f"where has dtype {dtype}; it must be boolean, as in mask != 0")
+        check_broadcast("where", where_shape, name, shape)
 
 
 def class_axes(axis: Axis, ndim: int) -> tuple[int, ...]:

@@ -11,14 +11,15 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
+from .._array_methods import tracing
 from .._arrays import Array
 from .._op import Expr, Op, Spec
 from .._runtime import KERNELS
 from ..shape import Shape, is_symbolic
 from ._arguments import accept, sizes_of
-from ._dtypes import BOOL, FLOAT64, DType, compute_dtype, result_dtype
+from ._dtypes import BOOL, DType, compute_dtype, result_dtype
 from ._rules import cached, check_broadcast, names_errors
-from .sampling import Place, check_chances, key_for
+from .sampling import Place, check_chances, key_for, new_key
 
 
 @names_errors
@@ -38,23 +39,20 @@ def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
 
 
 def _check_draw(p: Any, shape: Shape) -> str:
-    """Check what is known of the arguments, and name the kernels. A float is taken as checked."""
-    if type(p) is float:
-        return _cached_bernoulli_rule("bernoulli", (), FLOAT64, shape)
-    rule = (
-        _cached_bernoulli_rule if type(p) is ndarray and not is_symbolic(shape) else _bernoulli_rule
-    )
+    """Check what is known of the arguments, and name the kernels."""
+    concrete = type(p) is ndarray and not is_symbolic(shape)
+    rule = _cached_bernoulli_rule if concrete else _bernoulli_rule
     precision = rule("bernoulli", p.shape, p.dtype, shape)
     if type(p) is ndarray:
         check_chances("bernoulli", p)
     return precision
 
 
-def _draw(precision: str, p: Any, key: Array, shape: Shape, place: Place) -> Any:
+def _draw(precision: str, p: Array, key: Array, shape: Shape, place: Place) -> Any:
     kernels = KERNELS[precision]
-    if type(p) is float or p.size == 1:
+    if p.size == 1:
         result = np.empty(shape, BOOL)
-        kernels.bernoulli(None, p if type(p) is float else p.item(), key, result, place)
+        kernels.bernoulli(None, p.item(), key, result, place)
     else:
         result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
         kernels.bernoulli(p, 0.0, key, result, place)
@@ -90,14 +88,21 @@ def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: An
     array([0. , 0.3, 1. ])
     """
     name = "bernoulli"
-    if not (type(p) is float and 0 <= p <= 1):
-        p = accept(name, "p", p)
+    if type(p) is float and 0 <= p <= 1 and type(rng) is not Expr and not tracing.get():
+        try:
+            result = np.empty(() if shape is None else shape, BOOL)
+        except (TypeError, ValueError):
+            pass  # a symbolic shape, or a bad one, which gets its message below
+        else:
+            KERNELS["float64"].bernoulli(None, p, new_key(name, rng), result, None)
+            return result if result.ndim else result[()]
+    p = accept(name, "p", p)
     if type(shape) is not tuple:
         shape = np.shape(p) if shape is None else shape if np.iterable(shape) else (shape,)
     sizes = sizes_of(name, shape)
     lazy = type(p) is Expr or (sizes is not shape and is_symbolic(sizes))
     precision = _check_draw(p, sizes)
     key = key_for(name, rng, lazy)
-    if type(key) is ndarray and type(p) in (float, ndarray):
+    if type(key) is type(p) is ndarray:
         return _draw(precision, p, key, sizes, None)
     return BERNOULLI(p, key, shape=sizes)

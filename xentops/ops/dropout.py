@@ -74,13 +74,13 @@ def _through_divisor(output: Any, upstream: Any, p: Any, wanted: bool) -> Any:
 def _dropout_pullback(
     inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool], return_mask: bool
 ) -> Sequence[Any]:
-    _, p, key = inputs
+    (_, p, key), (_, p_wanted, _) = inputs, wanted
     if return_mask:
         output, upstream = output[0], upstream[0]
     if upstream is None:
         return None, None, None
     for_x = DROPOUT(upstream, p, key, return_mask=False)
-    return for_x, _through_divisor(output, upstream, p, wanted[1]), None
+    return for_x, _through_divisor(output, upstream, p, p_wanted), None
 
 
 DROPOUT = Op(
@@ -156,15 +156,17 @@ def _dropout_grad(dy: Array, mask: Array, p: Any, out: Array | None = None) -> A
     precision, dtype = _cached_grad_rule(name, dy.shape, dy.dtype, mask.shape, mask.dtype)
     if out is not None:
         out = writable_target(name, out, dy.shape, dtype, (dy,))
-    result = KERNELS[precision].dropout(dy, None, mask, out, dtype, _one_chance(name, p), None)
+    if not (type(p) is float and 0 <= p <= 1):
+        p = _one_chance(name, p)
+    result = KERNELS[precision].dropout(dy, None, mask, out, dtype, p, None)
     return result if dy.ndim else result[()]
 
 
 def _grad_pullback(
     inputs: Sequence[Any], output: Any, upstream: Any, wanted: Sequence[bool]
 ) -> Sequence[Any]:
-    _, mask, p = inputs
-    return DROPOUT_GRAD(upstream, mask, p), None, _through_divisor(output, upstream, p, wanted[2])
+    (_, mask, p), (_, _, p_wanted) = inputs, wanted
+    return DROPOUT_GRAD(upstream, mask, p), None, _through_divisor(output, upstream, p, p_wanted)
 
 
 DROPOUT_GRAD = Op(

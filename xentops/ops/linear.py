@@ -79,10 +79,10 @@ def _impl(
     return tuple(results)
 
 
-def _unfused_loss(x: Any, w: Any, labels: Any, *optional_and_options: Any) -> Any:
-    *optional, options = optional_and_options
+def _unfused_loss(x: Any, w: Any, labels: Any, *optional: Any, options: LossOptions) -> Any:
+    sample_weight, *_ = optional
     dtype = _infer(x, w, labels, *optional, None, options=options, wrt=())[0].dtype
-    logits = without_unseen(x.astype(dtype), labels, optional[0], options) @ w.astype(dtype).T
+    logits = without_unseen(x.astype(dtype), labels, sample_weight, options) @ w.astype(dtype).T
     return CROSS_ENTROPY(logits, labels, *optional, None, options=options, wrt=())[0]
 
 

@@ -16,6 +16,7 @@ from ._broadcast import sum_to_shape
 from ._dtypes import FLOAT64
 from ._results import is_column_major
 from .linear_products import (
+    Panel,
     Products,
     WeightGradient,
     convert,
@@ -177,7 +178,7 @@ class ChunkedRun:
                 chunk.put(array, values)
         return loss, dz
 
-    def _train(self, panel: tuple[slice, slice, Array] | None, *, first_pass: bool) -> float:
+    def _train(self, panel: Panel | None, *, first_pass: bool) -> float:
         """Sum a panel of the gradient for w. The first pass also gives the other gradients."""
         loss, scale = 0.0, self.plan.loss.options.scale
         for i, chunk in enumerate(chunks(self.plan.loss.row_shape, self.trained, self.height)):
@@ -193,9 +194,9 @@ class ChunkedRun:
                 self._put_x_gradient(chunk, dz, self.dx)
             del x  # before the next chunk's is made
         if panel and not len(self.trained):
-            panel[2].fill(0)
+            panel.total.fill(0)
         elif panel and scale != 1:
-            np.multiply(panel[2], scale, out=panel[2])
+            np.multiply(panel.total, scale, out=panel.total)
         return loss
 
     def _put_x_gradient(self, chunk: Chunk, dz: Array, dx: Array) -> None:

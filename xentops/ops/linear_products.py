@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -111,6 +112,14 @@ class Products:
                 own += product
 
 
+class Panel(NamedTuple):
+    """A part of the gradient for w, and the array in which it is summed."""
+
+    classes: slice
+    features: slice
+    total: Array
+
+
 class WeightGradient:
     """The gradient for w, summed over chunks of rows in `dtype` whatever its own dtype is.
 
@@ -130,18 +139,18 @@ class WeightGradient:
         count = -(-(w.size * own.itemsize + self.spare) // dtype.itemsize)
         self.memory = np.empty(count * dtype.itemsize // own.itemsize, own)
 
-    def panels(self) -> Iterator[tuple[slice, slice, Array]]:
-        """Yield the classes, features and array of each sum. Resuming takes that sum as final."""
+    def panels(self) -> Iterator[Panel]:
+        """Yield each panel in turn. Resuming takes its sum as final."""
         if not self.spare:
-            yield slice(None), slice(None), self.result()
+            yield Panel(slice(None), slice(None), self.result())
             return
         done, sums = 0, self.memory.view(self.dtype)
         while done < self.lines:
             free = self.memory[done * self.length :].nbytes // sums.itemsize
             count = min(free // self.length, self.lines - done)
             total = sums[-count * self.length :].reshape(count, -1)
-            own = slice(done, done + count)
-            yield (slice(None), own, total.T) if self.transposed else (own, slice(None), total)
+            own, every = slice(done, done + count), slice(None)
+            yield Panel(every, own, total.T) if self.transposed else Panel(own, every, total)
             self._narrow(total, done)
             done += count
 

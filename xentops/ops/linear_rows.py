@@ -28,9 +28,8 @@ def _needs(rows: Rows, plain_losses: bool) -> tuple[Any, Any]:
     """Tell which rows have a gradient, and which a result. Both broadcast to the kept shape."""
     plan, options = rows.plan, rows.plan.options
     labelled: Any = True
-    if plan.dense:
-        pass
-    elif rows.class_weight is not None and not (options.label_smoothing or options.z_loss):
+    only_the_label_counts = not (plan.dense or options.label_smoothing or options.z_loss)
+    if rows.class_weight is not None and only_the_label_counts:
         labelled = rows.label_mass() != 0
     elif options.ignore_index is not None:
         labelled = rows.labels.reshape(plan.kept_shape) != options.ignore_index

@@ -55,12 +55,13 @@ def _rule(
 ) -> _Plan:
     dtype = result_dtype("x", x_dtype, numpy_path=True)
     if b is not None:
-        dtype = _promote(x_dtype, b[1])
+        b_shape, b_dtype = b
+        dtype = _promote(x_dtype, b_dtype)
         try:
-            shape = broadcast_shapes(shape, b[0])
+            shape = broadcast_shapes(shape, b_shape)
         except ShapeError:
             raise ShapeError(
-                f"b has shape {b[0]}, which does not broadcast with the shape of x, {shape}"
+                f"b has shape {b_shape}, which does not broadcast with the shape of x, {shape}"
             ) from None
     axes = class_axes(axis, len(shape))
     check_logits(dtype, shape, bias, where, scale)
@@ -200,7 +201,8 @@ def _pullback(
     # A zero weight also removes an entry that is NaN, or whose exponential overflows.
     harmless = shifted < (700 if output.dtype.itemsize >= 8 else 10)
     dz = b * np.exp(np.where((b != 0) | harmless, shifted, -np.inf)) * upstream
-    return *logits_pullback(dz, scale), np.exp(shifted) * upstream if wanted[3] else None
+    *_, b_wanted = wanted
+    return *logits_pullback(dz, scale), np.exp(shifted) * upstream if b_wanted else None
 
 
 LOGSUMEXP = Op("logsumexp", ("x", "bias", "where", "b"), _infer, _impl, _pullback)

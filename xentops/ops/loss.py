@@ -1,13 +1,11 @@
 """`cross_entropy` and `cross_entropy_and_grad`.
 
-A small call costs what Python spends on it, so each takes the first of three ways that fits:
-`bare_call`, `_array_call` or `_general_call`. The first two return None to pass a call on, and
-leave errors in shapes and options to the last.
+A small call costs what Python spends on it, so NumPy arrays take shortcuts past the op: `bare_call`
+and `_plan_if_arrays`. These return None to pass a call on, and leave errors to the op.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
@@ -21,7 +19,7 @@ from ..shape import Shape
 from ._arguments import accept, accept_logits, accept_optional, accept_scale
 from ._dtypes import DType
 from ._lazy_scale import with_scale
-from ._rules import Described
+from ._rules import Described, cached
 from .loss_op import CROSS_ENTROPY, evaluate, function_name
 from .loss_rules import (
     AXIS,
@@ -37,7 +35,7 @@ from .loss_rules import (
 )
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _array_plan(
     shape: Shape,
     dtype: DType,
@@ -54,7 +52,7 @@ def _array_plan(
     return loss_rule(function, shape, dtype, label_shape, label_dtype, optional, options, wrt)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _bare_plan(
     shape: Shape, dtype: DType, label_shape: Shape, label_dtype: DType, given: Any, *types: type
 ) -> Any:
@@ -80,8 +78,8 @@ def bare_call(logits: Any, labels: Any, given: GivenOptions, gradient: bool) -> 
             labels.shape,
             labels.dtype,
             given,
-            given[AXIS].__class__,
-            given[IGNORE_INDEX].__class__,
+            type(given[AXIS]),
+            type(given[IGNORE_INDEX]),
         )
     except (TypeError, ValueError):
         return None
@@ -93,15 +91,10 @@ def bare_call(logits: Any, labels: Any, given: GivenOptions, gradient: bool) -> 
     )
 
 
-def _array_call(
-    logits: Any,
-    labels: Any,
-    optional: tuple[Any, ...],
-    given: GivenOptions,
-    wrt: tuple[str, ...],
-    out: Any,
-) -> Any:
-    """Take NumPy arrays, with any options."""
+def _plan_if_arrays(
+    logits: Any, labels: Any, optional: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]
+) -> LossPlan | None:
+    """Return the plan of a good call whose arrays need no conversion."""
     if not type(logits) is type(labels) is ndarray:
         return None
     described: list[Described] = []
@@ -113,7 +106,7 @@ def _array_call(
         else:
             return None
     try:
-        plan = _array_plan(
+        return _array_plan(
             logits.shape,
             logits.dtype,
             labels.shape,
@@ -121,16 +114,14 @@ def _array_call(
             tuple(described),
             given,
             wrt,
-            given[AXIS].__class__,
-            given[IGNORE_INDEX].__class__,
+            type(given[AXIS]),
+            type(given[IGNORE_INDEX]),
         )
     except (TypeError, ValueError):
         return None
-    sample_weight, class_weight, bias, where, upstream = optional
-    return evaluate(plan, logits, labels, sample_weight, class_weight, bias, where, upstream, out)
 
 
-def _general_call(
+def _call(
     logits: Any,
     labels: Any,
     optional: tuple[Any, ...],
@@ -138,9 +129,12 @@ def _general_call(
     wrt: tuple[str, ...],
     out: Any,
 ) -> Any:
-    """Take any container, and lazy and Dask arguments."""
-    function = function_name(wrt)
     sample_weight, class_weight, bias, where, upstream = optional
+    if plan := _plan_if_arrays(logits, labels, optional, given, wrt):
+        return evaluate(
+            plan, logits, labels, sample_weight, class_weight, bias, where, upstream, out
+        )
+    function = function_name(wrt)
     logits, where = accept_logits(function, "logits", logits, where)
     return with_scale(CROSS_ENTROPY, given[SCALE], where)(
         logits,
@@ -222,8 +216,8 @@ def cross_entropy(
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
     bare = sample_weight is class_weight is bias is where is None
     if not (bare and (results := bare_call(logits, labels, given, False))):
-        call = logits, labels, (sample_weight, class_weight, bias, where, None), given, (), None
-        results = _array_call(*call) or _general_call(*call)
+        optional = sample_weight, class_weight, bias, where, None
+        results = _call(logits, labels, optional, given, (), None)
     return results if return_argmax else results[0]
 
 
@@ -281,8 +275,8 @@ def cross_entropy_and_grad(
     if bare and single and wrt == "logits" and (pair := bare_call(logits, labels, given, True)):
         return pair
     names = gradient_names("cross_entropy_and_grad", wrt, GRADIENTS)
-    call = logits, labels, (sample_weight, class_weight, bias, where, upstream), given, names, out
-    results = _array_call(*call) or _general_call(*call)
+    optional = sample_weight, class_weight, bias, where, upstream
+    results = _call(logits, labels, optional, given, names, out)
     return results if single else group_gradients(results, len(names))
 
 

@@ -34,7 +34,7 @@ def loss_pullback(
     """Return the pullback of an op whose results are a loss and its gradients for `wrt`.
 
     `own_gradients` are the names that `wrt` may hold. `spelled_out` computes the loss without `op`
-    from its inputs but the last, "upstream", and then `options`.
+    from its inputs but the last, "upstream", and `options`.
     """
     asked = tuple(itertools.compress(op.input_names, wanted))
     if not wrt and set(asked) <= set(own_gradients):
@@ -45,7 +45,7 @@ def loss_pullback(
             x = named[name]
             named[name] = variable(x if is_floating(x.dtype) else x.astype(np.float64))
         *arguments, weights = named.values()
-        loss = spelled_out(*arguments, options)
+        loss = spelled_out(*arguments, options=options)
         results = [loss]
         if wrt:
             weighted = loss if weights is None else loss * _per_row(weights, loss.shape, options)

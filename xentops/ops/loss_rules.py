@@ -56,7 +56,7 @@ def _check_options(_function: str, *given: Any) -> LossOptions:
     return options
 
 
-cached_loss_options = cached(_check_options)
+cached_loss_options = cached(_check_options, typed=True)
 
 
 def loss_options(function: str, given: GivenOptions, scale: Any) -> LossOptions:
@@ -146,7 +146,8 @@ def loss_rule(
         raise TypeError(
             f"labels has dtype {label_dtype}; turn names into class indices first, as in "
             "classes, labels = np.unique(names, return_inverse=True)"
-            + " (if it holds numbers, pass np.asarray(labels, float))" * (label_dtype.kind == "O")
+            + " (if it holds numbers, pass np.asarray(labels, float))"
+            * (label_dtype.kind == "O")
         )
     result_dtype("labels", label_dtype)
     (axis,) = normalize_axes(options.axis, len(shape))

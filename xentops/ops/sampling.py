@@ -14,10 +14,15 @@ import numpy as np
 from .._array_methods import tracing
 from .._arrays import Array
 from .._op import Expr, Op, Spec, defer
-from ._dtypes import FLOAT64
+from ._dtypes import FLOAT32, FLOAT64
 
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None
+# Read as unsigned, negative floats and NaN lie above 1, so one pass clears the usual chances.
+_BITS_OF_ONE: dict[Any, Any] = {
+    FLOAT32: np.float32(1).view(np.uint32),
+    FLOAT64: np.float64(1).view(np.uint64),
+}
 
 
 def _generator(function: str, rng: Any) -> Any:
@@ -29,7 +34,8 @@ def _generator(function: str, rng: Any) -> Any:
         ) from None
 
 
-def _new_key(function: str, rng: Any) -> Array:
+def new_key(function: str, rng: Any) -> Array:
+    """Draw a key now."""
     if rng is None:
         return np.frombuffer(os.urandom(16), FLOAT64)
     # `random` is the quickest of the methods that give full words with every bit generator.
@@ -37,7 +43,7 @@ def _new_key(function: str, rng: Any) -> Array:
 
 
 def _run_key(rng: Array | None, function: str) -> Array:
-    return _new_key(function, None if rng is None else rng[()]).view(np.uint64).copy()
+    return new_key(function, None if rng is None else rng[()]).view(np.uint64).copy()
 
 
 KEY = Op(
@@ -52,14 +58,18 @@ KEY = Op(
 def key_for(function: str, rng: Any, lazy: bool) -> Any:
     """Draw a key now, or return a node that draws one at every evaluation."""
     if not (lazy or tracing.get() or type(rng) is Expr):
-        return _new_key(function, rng)
+        return new_key(function, rng)
     if rng is not None and not isinstance(rng, Expr):
         rng = np.array(_generator(function, rng))
     return defer(KEY, [rng], {"function": function})
 
 
 def check_chances(function: str, p: Array) -> None:
+    """Refuse chances outside [0, 1], and name the worst."""
     if p.size == 0 or (p.size == 1 and 0 <= p.item() <= 1):
+        return
+    one = _BITS_OF_ONE.get(p.dtype)
+    if one is not None and np.maximum.reduce(p.view(one.dtype), None) <= one:
         return
     with np.errstate(invalid="ignore"):
         if p.min() >= 0 and p.max() <= 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsFloat
 
@@ -64,13 +63,13 @@ def check_logits(dtype: DType, shape: Shape, bias: Described, where: Described, 
 _cached_rule = cached(_rule)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _plain_rule(function: str, ndim: int, dtype: DType, axis: Axis, scale: float) -> Any:
     """Without bias and where the sizes do not matter, which makes the lookup cheaper."""
     return _rule(function, (1,) * ndim, dtype, None, None, axis, scale)
 
 
-def _softmax_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) -> Op:
+def _softmax_op(name: str, log: bool) -> Op:
     def infer(x: Any, bias: Any, where: Any, axis: Axis, scale: float) -> Spec:
         dtype, _, _ = _rule(name, x.shape, x.dtype, describe(bias), describe(where), axis, scale)
         return Spec(x.shape, dtype)
@@ -99,6 +98,13 @@ def _softmax_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) ->
         result = KERNELS[precision].softmax(x, bias, where, result, dtype, axes, scale, log)
         return result if out is None and ndim else deliver(result, out)
 
+    def pullback(
+        inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float
+    ) -> Sequence[Any]:
+        _, _, where = inputs
+        dy = upstream if where is None else np.where(where, upstream, 0)
+        return logits_pullback((LOG_SOFTMAX_GRAD if log else SOFTMAX_GRAD)(y, dy, axis=axis), scale)
+
     return Op(name, ("x", "bias", "where"), infer, impl, pullback, in_place=(0,))
 
 
@@ -107,24 +113,8 @@ def logits_pullback(dz: Any, scale: float) -> tuple[Any, Any, None]:
     return dz if scale == 1 else dz * scale, dz, None
 
 
-def _inside(where: Any, upstream: Any) -> Any:
-    return upstream if where is None else np.where(where, upstream, 0)
-
-
-def _softmax_pullback(
-    inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float
-) -> Sequence[Any]:
-    return logits_pullback(SOFTMAX_GRAD(y, _inside(inputs[2], upstream), axis=axis), scale)
-
-
-def _log_softmax_pullback(
-    inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float
-) -> Sequence[Any]:
-    return logits_pullback(LOG_SOFTMAX_GRAD(y, _inside(inputs[2], upstream), axis=axis), scale)
-
-
-SOFTMAX = _softmax_op("softmax", False, _softmax_pullback)
-LOG_SOFTMAX = _softmax_op("log_softmax", True, _log_softmax_pullback)
+SOFTMAX = _softmax_op("softmax", log=False)
+LOG_SOFTMAX = _softmax_op("log_softmax", log=True)
 
 
 def _general_call(op: Op, x: Any, axis: Any, scale: Any, bias: Any, where: Any, out: Any) -> Any:

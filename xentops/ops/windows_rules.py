@@ -32,13 +32,16 @@ class Call(NamedTuple):
 
 
 def window_maker(make: Callable[..., Window]) -> Callable[..., Window]:
-    """Wrap `make` to take the function's name first, and to remember the usual options."""
+    """Wrap `make` to take the function's name first, and to remember the usual options.
+
+    The `last` option is the dilation of patches, or the ceil_mode of pooling.
+    """
 
     @names_errors
     def checked(_function: str, *options: Any) -> Window:
         return make(*options)
 
-    remembered = cached(checked)
+    remembered = cached(checked, typed=True)
 
     def window(function: str, kernel: Any, stride: Any, padding: Any, last: Any) -> Window:
         if (
