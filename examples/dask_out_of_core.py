@@ -19,7 +19,7 @@ from dask.distributed import Client, LocalCluster
 import xentops as xo
 
 FEATURES, CLASSES, CHUNK_ROWS = 256, 100, 16_384
-LEAST_MEGABYTES = 300  # a worker's libraries and a few chunks
+LEAST_MEGABYTES = 200  # a worker's libraries and a few chunks
 
 
 def make_data(folder, rows):
