@@ -4,21 +4,24 @@ The entry points trust their callers in xentops.ops for shapes, dtypes and optio
 file uses only those above it.
 """
 
+import numpy
+
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY, fabs, frexp, isfinite, ldexp
+from libc.math cimport INFINITY, ceil, fabs, frexp, isfinite, ldexp
 from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
                           uint64_t)
 from libc.stdlib cimport free, llabs, malloc
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
-from xentops._threads cimport fence, run, threads_for
+from xentops._threads cimport CACHE_LINE, fence, run, threads_for
 
 cnp.import_array()
 
 include "kernels/vec.pxi"
 include "kernels/math.pxi"
 include "kernels/dtypes.pxi"
+include "kernels/arrays.pxi"
 include "kernels/tiling.pxi"
 include "kernels/tiles.pxi"
 include "kernels/sources.pxi"
@@ -34,8 +37,9 @@ include "kernels/loss.pxi"
 include "kernels/convert.pxi"
 include "kernels/boxes.pxi"
 include "kernels/windows.pxi"
-include "kernels/global_pooling.pxi"
+include "kernels/planes.pxi"
 include "kernels/pool_passes.pxi"
+include "kernels/global_pooling.pxi"
 include "kernels/pooling.pxi"
 include "kernels/unpooling.pxi"
 include "kernels/patches.pxi"

@@ -1,3 +1,6 @@
+cdef enum:
+    CACHE_LINE = 64
+
 # Does the items [start, stop) of a job. `scratch` is this thread's alone and 64-byte aligned.
 ctypedef void (*Task)(void* job, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil
 

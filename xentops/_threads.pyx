@@ -16,12 +16,14 @@ cdef extern from "cpu.h" nogil:
     bint cpu_has_avx512()
     int current_cpu()
     void leave_cpu(int)
-    unsigned enter_kernel_mode()
-    void restore_mode(unsigned)
     int omp_get_max_threads()
     int usable_cpus()
     void omp_set_num_threads(int)
     int team_size  # of the calling thread's OpenMP team
+
+cdef extern from "float_mode.h" nogil:
+    unsigned enter_kernel_mode()
+    void restore_mode(unsigned)
 
 cdef extern from "pthread.h" nogil:
     ctypedef unsigned long pthread_t
@@ -33,7 +35,6 @@ cdef enum:
     WAKING_WORK = 1572864  # less does not pay for waking threads that have gone to sleep
     SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see _openmp.py
     MOST_IDLE = 8  # threads that a call may disturb for each one that it uses
-    CACHE_LINE = 64
     SMALL_SCRATCH = 131072
 
 has_openmp = bool(HAS_OPENMP)

@@ -1,14 +1,6 @@
 # Cut 4-d arrays into boxes, and move a box of any dtype and strides to or from a buffer of `real`.
 
-from libc.string cimport memset
-
-import numpy
-
 ctypedef Py_ssize_t[4] Four
-
-cdef extern from "numpy/arrayobject.h":
-    # Steals a reference to the dtype.
-    object new_array "PyArray_Empty" (int ndim, cnp.npy_intp* shape, cnp.dtype, int fortran)
 
 # Four axes of an array, in the order that a kernel chose. Strides are in bytes.
 cdef struct Strided:
@@ -97,19 +89,8 @@ cdef Box box_number(const Boxes* boxes, Py_ssize_t number) noexcept nogil:
 cdef inline Py_ssize_t claim(Py_ssize_t* used, Py_ssize_t n_bytes) noexcept nogil:
     """Reserve scratch, with room for a vector that hangs over its end, and return its offset."""
     cdef Py_ssize_t offset = used[0]
-    used[0] += (n_bytes + 127) & -64
+    used[0] += (n_bytes + 2 * CACHE_LINE - 1) & -CACHE_LINE
     return offset
-
-
-cdef inline Vec load_some(const real* source, Py_ssize_t n) noexcept nogil:
-    return load(source) if n == LANES else load_first(source, n, Vec(0.0))
-
-
-cdef inline void store_some(real* to, Py_ssize_t n, Vec values) noexcept nogil:
-    if n == LANES:
-        store(to, values)
-    else:
-        store_first(to, n, values)
 
 
 cdef Runs runs_of(const Strided* view, const Box* box, const Py_ssize_t* pitches) noexcept nogil:
@@ -269,20 +250,3 @@ cdef inline bint is_dense_from(
 cdef inline bint is_native_from(const Strided* view, const Box* box, int first) noexcept nogil:
     """Tell whether a kernel can use these axes in place of a buffer's."""
     return view.code == native_type() and is_dense_from(view, box, first, sizeof(real))
-
-
-cdef cnp.ndarray new_four(tuple shape, cnp.dtype dtype, bint fortran):
-    cdef cnp.npy_intp[4] sizes = [shape[0], shape[1], shape[2], shape[3]]
-    Py_INCREF(dtype)
-    return new_array(4, sizes, dtype, fortran)
-
-
-cdef cnp.ndarray new_in_order_of(cnp.ndarray model, tuple shape, cnp.dtype dtype):
-    """As `new_like`, with another shape of the same rank."""
-    cdef bint broadcast = False
-    cdef int dim
-    for dim in range(4):
-        broadcast |= model.strides[dim] == 0
-    if not (broadcast or cnp.PyArray_IS_C_CONTIGUOUS(model)):
-        return numpy.empty_like(model, dtype, shape=shape, subok=False)
-    return new_four(shape, dtype, False)

@@ -1,8 +1,6 @@
-// What the CPU offers, and its floating-point mode. Built for the baseline.
+// What the CPU offers, and which CPUs threads run on. Built for the baseline.
 #pragma once
 #if defined(__x86_64__)
-#include <xmmintrin.h>
-
 static inline bool cpu_has_avx2() {
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
@@ -10,18 +8,9 @@ static inline bool cpu_has_avx512() {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
 }
-// Subnormal results cost x86 over 100 cycles each, so a thread flushes them while in a kernel.
-static inline unsigned enter_kernel_mode() {
-    unsigned mode = _mm_getcsr();
-    _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | (mode & _MM_EXCEPT_MASK));
-    return mode;
-}
-static inline void restore_mode(unsigned mode) { _mm_setcsr(mode); }
 #else
 static inline bool cpu_has_avx2() { return false; }
 static inline bool cpu_has_avx512() { return false; }
-static inline unsigned enter_kernel_mode() { return 0; }
-static inline void restore_mode(unsigned) {}
 #endif
 
 #if defined(__linux__)

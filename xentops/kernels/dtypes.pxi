@@ -1,9 +1,6 @@
 # Convert runs of any real dtype to and from `real`.
 
 cdef extern from "numpy/arrayobject.h":
-    # Steals a reference to the dtype.
-    object PyArray_NewLikeArray(cnp.ndarray, cnp.NPY_ORDER, cnp.dtype, int subclass)
-    object PyArray_Scalar(void*, cnp.dtype, void* base)
     # The one dtype defined outside NumPy that the ops let through.
     enum: BFLOAT16 "NPY_USERDEF"
 
@@ -30,13 +27,6 @@ cdef inline int native_type() noexcept nogil:
 
 cdef cnp.dtype NATIVE = cnp.PyArray_DescrFromType(native_type())
 cdef cnp.dtype INT64 = cnp.PyArray_DescrFromType(cnp.NPY_INT64)
-
-
-cdef inline cnp.ndarray readable(array):
-    """The array itself, or a copy if it is unaligned or byte-swapped."""
-    if array is None or cnp.PyArray_ISBEHAVED_RO(<cnp.ndarray>array):
-        return <cnp.ndarray>array
-    return array.astype(array.dtype.newbyteorder("="))
 
 
 cdef inline float float_of_bits(uint32_t bits) noexcept nogil:
@@ -171,14 +161,3 @@ cdef inline real read_one(const char* source, int code) noexcept nogil:
         return <real>(<const double*>source)[0]
     widen(source, code, 0, &value, 1)
     return value
-
-
-cpdef cnp.ndarray new_like(cnp.ndarray model, cnp.dtype dtype):
-    """An empty array in the model's memory order; C order if the model is a broadcast view."""
-    cdef cnp.NPY_ORDER order = cnp.NPY_KEEPORDER
-    cdef int dim
-    for dim in range(model.ndim):
-        if model.strides[dim] == 0:
-            order = cnp.NPY_ANYORDER
-    Py_INCREF(dtype)
-    return PyArray_NewLikeArray(model, order, dtype, 0)

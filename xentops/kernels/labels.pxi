@@ -54,12 +54,6 @@ cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scrat
             weigh_rows(scan, item, last - first)
 
 
-cdef inline cnp.ndarray packed(cnp.ndarray array):
-    if array is None or cnp.PyArray_ISCARRAY_RO(array):
-        return array
-    return array.astype(array.dtype.newbyteorder("="), order="C")
-
-
 cpdef tuple scan_labels(
     cnp.ndarray labels, cnp.ndarray weights, cnp.ndarray class_weight, uint64_t classes,
     ignore_index,
@@ -88,10 +82,3 @@ cpdef tuple scan_labels(
         return pairwise_sum(scan.weight, items), pairwise_sum(scan.counted, items)
     finally:
         free(scan.invalid)
-
-
-cdef double* new_doubles(Py_ssize_t n) except NULL:
-    cdef double* memory = <double*>malloc((n + 1) * sizeof(double))
-    if memory == NULL:
-        raise MemoryError(f"cannot allocate {n} partial sums")
-    return memory

@@ -9,6 +9,12 @@
 cdef enum:
     TAP_GROUP = 16  # longer sums are compensated from group to group
 
+cdef enum Folding:
+    FOLD_MAX
+    FOLD_ARGMAX
+    FOLD_MEAN
+    FOLD_SHARES  # the gradient of the mean: a sum of values that were divided first
+
 # A running fold. `row` and `column` hold integers, and locate a maximum within the tile.
 cdef struct Fold:
     Vec value
@@ -45,10 +51,17 @@ cdef struct PoolTile:
     Py_ssize_t fetches  # cache lines per vector of results
 
 
+cdef inline bint is_sum(Folding kind) noexcept nogil:
+    return kind == FOLD_MEAN or kind == FOLD_SHARES
+
+
+cdef inline Vec max_or_nan(Vec value, Vec best) noexcept nogil:
+    return select(value != value, value, larger(value, best))
+
+
 cdef inline void add_group(Fold* fold, Vec group) noexcept nogil:
     cdef Vec rounded = fold.value + group
-    cdef Vec added = rounded - fold.value
-    cdef Vec error = (fold.value - (rounded - added)) + (group - added)
+    cdef Vec error = rounding_error(fold.value, group, rounded)
     fold.value, fold.row = rounded, add_where(error == error, fold.row, error)
 
 
@@ -94,12 +107,6 @@ cdef inline void fold_down_line(
         fold_down_lanes(
             kind, source + at, pitch, rows, width - at, resume, values + at, best_rows + at
         )
-
-
-cdef inline Span span_of(Py_ssize_t first, Py_ssize_t count) noexcept nogil:
-    cdef Span span
-    span.first, span.count = first, count
-    return span
 
 
 cdef inline void fold_down_tall(
@@ -240,7 +247,7 @@ cdef inline void fold_stretch(
             for at from 0 <= at < (inner if wide else 1) by LANES:
                 for _i in range(fetches):
                     prefetch(ahead)
-                    ahead += 64
+                    ahead += CACHE_LINE
                 fold = fold_across_lanes(kind, wide, &stretch, values + at, rows + at, inner, taps)
                 store_fold(
                     kind, fold, &stretch, lines[line].divisor if kind == FOLD_MEAN else 1, to,

@@ -1,7 +1,6 @@
 # Cut pooling into tiles, and plan and run each tile's two passes.
 
 cdef enum:
-    MAX_INNER_PLANES = 512
     MAX_POOL_LINES = 512
     POOL_LINE_BYTES = 32768
     POOL_TILE_BYTES = 16384
@@ -171,7 +170,7 @@ cdef void plan_fetches(const PoolJob* job, PoolTile* tile, const Strided* source
     tile.ahead, tile.fetches = box_origin(source, box) + volume(box.size) * sizeof(real), 0
     if job.fetch and is_native_from(source, box, 0) and box.size[2] == job.across.size:
         rows = min(box.size[1], tile.result.size[1] * job.down.stride)
-        tile.fetches = min(ceil_div(rows * row_bytes, 64 * vectors), 8)
+        tile.fetches = min(ceil_div(rows * row_bytes, CACHE_LINE * vectors), 8)
 
 
 cdef void write_indices(

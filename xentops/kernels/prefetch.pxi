@@ -1,5 +1,8 @@
 # Fetch the memory that the next steps need while the arithmetic of this one runs.
 
+cdef enum:
+    CACHED_BYTES = 2097152  # smaller input is not worth prefetching
+
 
 cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
     """The next tile's address is a guess, which is wrong only where an axis ends."""

@@ -4,8 +4,6 @@
 # 2011). The entry at C-order position 32 * b + 16 * h + 2 * i + w takes word 2 * h + w of the
 # counter 8 * b + i, so a draw depends on neither threads, vector width nor memory order.
 
-from libc.math cimport ceil
-
 cdef enum:
     DRAW_BLOCK = 32
     DRAW_VECTORS = 4  # independent counters in flight, to hide the multiplier's latency
@@ -116,8 +114,10 @@ cdef inline void keep_marked(
     const real* x, const uint8_t* mask, real divisor, real* to, Py_ssize_t n
 ) noexcept nogil:
     cdef Py_ssize_t at = 0
+    cdef Mask kept
     while n - at >= LANES:
-        store(to + at, select(nonzero_bytes(mask + at), load(x + at) / Vec(divisor), Vec(0.0)))
+        kept = nonzero_bytes(<const char*>mask + at, LANES)
+        store(to + at, select(kept, load(x + at) / Vec(divisor), Vec(0.0)))
         at += LANES
     for at in range(at, n):
         to[at] = x[at] / divisor if mask[at] else 0

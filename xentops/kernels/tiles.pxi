@@ -38,8 +38,6 @@ cdef struct Stream:
     Py_ssize_t pace  # bytes per vector of the tile
 
 cdef enum:
-    CACHE_LINE = 64
-    CACHED_BYTES = 2097152  # smaller input is not worth prefetching
     LINES_AHEAD = 12  # the CPU does not foresee short lines that lie far apart
     UNROLL = 4
 
