@@ -367,3 +367,14 @@ def test_errors_come_before_any_work(change, error, message, multiplied):
     with pytest.raises(error, match=f"^linear_cross_entropy_and_grad: .*{message}"):
         xo.linear_cross_entropy_and_grad(**arguments | change)
     assert not multiplied["logits"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_argmax_prefers_the_lowest_number_to_blocks_of_minus_infinity(target, dtype):
+    bias = np.full(100_000, -np.inf, dtype)
+    x, w = np.zeros((2, 1), dtype), np.zeros((len(bias), 1), dtype)
+    for first in (None, 99_995, 50_000):
+        if first:
+            bias[first] = np.finfo(dtype).min
+        argmax = xo.linear_cross_entropy(x, w, [99_995] * 2, bias=bias, return_argmax=True)[1]
+        assert argmax.tolist() == [first or 0] * 2

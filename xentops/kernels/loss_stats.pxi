@@ -184,8 +184,10 @@ cdef void merge_loss(Job* job, Stats* stats, Stats* later) noexcept nogil:
     if has(&job.plan, WHERE):
         accumulate(&stats.inside, total(later.inside))
     if has(&job.plan, ARGMAX):
+        # A part of -inf has the lowest number for its maximum, but no entry that equals it.
+        wins = (drop < 0.0) | ((stats.top.value == 0.0) & (later.top.value > 0.0))
         # `below` is NaN exactly if the part holds one.
-        wins = (drop < 0.0) | (later.below.value != later.below.value)
+        wins = wins | (later.below.value != later.below.value)
         wins = wins & (stats.below.value == stats.below.value)
         stats.argmax_high = select(wins, later.argmax_high, stats.argmax_high)
         stats.argmax_low = select(wins, later.argmax_low, stats.argmax_low)
