@@ -220,6 +220,40 @@ def test_large_windows_keep_their_digits(size):
     assert xo.max_pool2d(x, size, return_indices=True)[1] == 777_777
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((2, 35, 7, 9), (3, 1, 1, 1)),
+        ((1, 16, 3, 3), (3, 1, 0, 1)),
+        ((1, 16, 9, 8), (3, (2, 1), (0, 4), (2, 1))),
+        ((1, 16, 9, 8), (3, (1, 2), 1, 1)),
+        ((1, 16, 9, 8), (3, 1, 1, (1, 2))),
+        ((1, 16, 150, 120), (3, 1, 1, 1)),
+    ],
+)
+def test_3x3_patches_of_many_channels(target, shape, window, dtype):
+    rng = np.random.default_rng(0)
+    check_patches(rng.standard_normal(shape, dtype), window, rng)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(1, 1, 700, 701), (1, 67, 90, 91), (1, 600, 30, 31)])
+@pytest.mark.parametrize("lay_out", [np.array, channels_last, np.float16])
+def test_max_gradient_of_large_planes(set_threads, threads, shape, lay_out):
+    set_threads(threads)
+    rng = np.random.default_rng(0)
+    pooled, pixels = (*shape[:2], 20, 21), shape[2] * shape[3]
+    dy = lay_out(rng.integers(-4, 5, pooled).astype(np.float32))
+    indices = np.empty_like(dy, np.int64)
+    indices[...] = rng.integers(pixels, size=pooled)
+    expected = reference.max_pool_grad(dy, indices, shape)
+    assert_array_equal(xo.max_pool2d_grad(dy, indices, shape), expected)
+    indices[0, 0, 7, 7] = pixels
+    with pytest.raises(ValueError, match=f"holds {pixels} at"):
+        xo.max_pool2d_grad(dy, indices, shape)
+
+
 def test_far_reaching_windows_cost_nothing():
     x, big = np.arange(6.0).reshape(1, 1, 2, 3), 2**31 - 1
     y, indices = xo.max_pool2d(x, big, big, big - 1, return_indices=True)

@@ -14,7 +14,7 @@ from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, 
 from libc.stdlib cimport free, llabs, malloc
 from libc.string cimport memcpy, memset
 
-from xentops._threads cimport CACHE_LINE, fence, run, threads_for
+from xentops._threads cimport CACHE_LINE, divides_well, fence, run, threads_for
 
 cnp.import_array()
 
@@ -42,5 +42,6 @@ include "kernels/pool_passes.pxi"
 include "kernels/global_pooling.pxi"
 include "kernels/pooling.pxi"
 include "kernels/unpooling.pxi"
+include "kernels/patch_blocks.pxi"
 include "kernels/patches.pxi"
 include "kernels/sampling.pxi"

@@ -12,3 +12,8 @@ cdef int run(
 cdef extern from "sanitizer.h" nogil:
     enum: SANITIZED
     void fence(void* start, size_t bytes)  # until the memory is freed
+
+
+cdef inline bint divides_well(Py_ssize_t items, int threads) noexcept nogil:
+    """Tell whether items of equal cost keep the threads about equally busy."""
+    return items % threads == 0 or items >= 4 * threads

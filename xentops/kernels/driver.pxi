@@ -155,7 +155,7 @@ cdef int run_job(Job* job) except -1:
     cdef Py_ssize_t groups = plan.rows.count, items = groups * plan.segments
     cdef Py_ssize_t work = plan.size * sizeof(real)
     cdef int threads = threads_for(work) if plan.segments > 1 else 1
-    if threads == 1 or groups % threads == 0 or groups >= 4 * threads:
+    if divides_well(groups, threads):
         return run(do_groups, job, groups, work, scratch_size(plan) + retained_bytes(plan))
 
     cdef Py_ssize_t n = items * stats_per_group(plan)

@@ -136,7 +136,7 @@ cdef inline void narrow_to(
 cdef void narrow(
     const real* source, char* to, int code, Py_ssize_t stride, Py_ssize_t n
 ) noexcept nogil:
-    """Write n values, `stride` bytes apart, as `real` or, from float32, as one of the half types."""
+    """Write n values, `stride` bytes apart, as `real` or, from float32, as a half type."""
     cdef uint16_t* halves = <uint16_t*>to
     cdef Py_ssize_t i
     if code == native_type() and stride == sizeof(real):

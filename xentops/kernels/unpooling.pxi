@@ -1,11 +1,14 @@
 # The gradient of max pooling: zero a tile of the result, then add each dy at its index.
 #
-# A large plane is cut into bands of rows. A first pass then notes the range of each row of
-# indices, so that a band reads only the rows that reach it.
+# A large plane is cut into bands of rows if threads must share it or it needs a buffer. A first
+# pass then notes the range of each row of indices, so that a band reads only the rows that reach
+# it. Each pixel adds in the same order either way.
 
 cdef enum:
     UNPOOL_TILE_BYTES = 16384
     UNPOOL_BAND_BYTES = 262144
+    INDICES_PER_LINE = 8
+    INDICES_AHEAD = 256
 
 cdef struct IndexRange:
     int64_t low
@@ -105,6 +108,25 @@ cdef inline bint scatter_run(
     return missed
 
 
+cdef inline bint scatter_packed(
+    Scatter run, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
+) noexcept nogil:
+    """As `scatter_run`, for packed `real` and int64, a cache line of indices at a time."""
+    cdef Py_ssize_t left = run.n
+    cdef bint missed = False
+    run.dy_stride, run.index_stride, run.n = sizeof(real), sizeof(int64_t), INDICES_PER_LINE
+    while left >= run.n:
+        prefetch(run.dy + INDICES_AHEAD * run.dy_stride)
+        prefetch(run.indices + INDICES_AHEAD * run.index_stride)
+        missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
+        run.dy += run.n * run.dy_stride
+        run.indices += run.n * run.index_stride
+        to += run.n * next_plane
+        left -= run.n
+    run.n = left
+    return missed | scatter_run(run, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
+
+
 cdef bint scatter_tile(
     const UnpoolJob* job, const Box* box, const Strided* dy, const Strided* indices,
     const IndexRange* ranges, real* tile,
@@ -122,6 +144,7 @@ cdef bint scatter_tile(
         size[1], size[2] = 1, size[1] * size[2]
     cdef int along = 3 if inner > 1 else 0 if size[2] < min(size[0], 8) else 2
     run.dy_stride, run.index_stride = dy.strides[along], indices.strides[along]
+    cdef bint side_by_side = run.dy_stride == sizeof(real) and run.index_stride == sizeof(int64_t)
     run.first, run.pixels = box.start[1] * box.size[2], box.size[1] * box.size[2]
     run.n, size[along] = size[along], 1
     for plane in range(size[0]):
@@ -136,8 +159,10 @@ cdef bint scatter_tile(
                 run.indices = address(indices.data, indices.strides, plane, row, column)
                 if not usual:
                     missed |= scatter_run(run, dy.code, indices.code, to, inner, next_plane[along])
-                elif along == 2:
-                    missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, 1, 0)
+                elif side_by_side and along == 2:
+                    missed |= scatter_packed(run, to, 1, 0)
+                elif side_by_side and along == 3:
+                    missed |= scatter_packed(run, to, inner, 1)
                 else:
                     missed |= scatter_run(
                         run, native_type(), cnp.NPY_INT64, to, inner, next_plane[along]
@@ -190,20 +215,24 @@ def max_unpool(cnp.ndarray dy, cnp.ndarray indices, tuple shape, cnp.dtype dtype
 
     cdef Py_ssize_t height = result.shape[2], width = result.shape[3]
     cdef Py_ssize_t inner = even_step(planes.inner, MAX_INNER_PLANES)
-    cdef Py_ssize_t rows = even_step(height, in_reals(UNPOOL_BAND_BYTES) // (width * inner))
     job.tiles.shape = [planes.count, height, width, planes.inner]
-    job.tiles.step = [1, rows, width, inner]
+    job.tiles.step = [1, height, width, inner]
     job.tiles.step[0] = even_step(
         planes.count, in_reals(UNPOOL_TILE_BYTES) // (height * width * inner)
     )
     cdef Py_ssize_t work = size * sizeof(real), n_ranges = planes.batches * planes.count * job.rows
+    cdef Py_ssize_t scratch = 0, rows = in_reals(UNPOOL_BAND_BYTES) // (width * inner)
+    cdef Box first = box_number(&job.tiles, 0)
+    if rows >= height or not (
+        is_native_from(&job.result.first, &first, 0)
+        and divides_well(planes.batches * count_boxes(&job.tiles), threads_for(work))
+    ):
+        job.tiles.step[1] = even_step(height, rows)
+        scratch = volume(job.tiles.step) * sizeof(real)
     cdef cnp.ndarray ranges
-    if rows < height and cnp.PyArray_SIZE(dy):
+    if job.tiles.step[1] < height and cnp.PyArray_SIZE(dy):
         ranges = numpy.empty((n_ranges, 2), numpy.int64)
         job.ranges = <IndexRange*>ranges.data
         run(find_index_ranges, &job, n_ranges, work, 0)
-    run(
-        unpool_tiles, &job, planes.batches * count_boxes(&job.tiles), work,
-        volume(job.tiles.step) * sizeof(real),
-    )
+    run(unpool_tiles, &job, planes.batches * count_boxes(&job.tiles), work, scratch)
     return None if job.out_of_range else result

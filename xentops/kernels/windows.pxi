@@ -51,3 +51,25 @@ cdef inline Span windows_over(const Slide* slide, Py_ssize_t first, Py_ssize_t n
         windows_before(slide, first + n),
         slide.count,
     )
+
+
+cdef inline Slide slide_of_taps(
+    const Slide* whole, Py_ssize_t first, Py_ssize_t n
+) noexcept nogil:
+    """See n taps from `first` as a plain window, whose `kernel` is all that they reach over."""
+    cdef Slide slide = whole[0]
+    slide.kernel = (n - 1) * slide.dilation + 1
+    slide.padding -= first * slide.dilation
+    return slide
+
+
+cdef inline Py_ssize_t first_pixel(
+    const Slide* slide, Py_ssize_t window, Py_ssize_t tap
+) noexcept nogil:
+    return window * slide.stride + tap * slide.dilation - slide.padding
+
+
+cdef inline Py_ssize_t reach_of(
+    const Slide* slide, Py_ssize_t windows, Py_ssize_t taps
+) noexcept nogil:
+    return (windows - 1) * slide.stride + (taps - 1) * slide.dilation + 1
