@@ -1,5 +1,6 @@
 """Fit a softmax classifier to scikit-learn's digits with SciPy's optimiser and xentops' loss."""
 
+import argparse
 import statistics
 import time
 
@@ -55,6 +56,7 @@ def compare(what, call, repeats):
 # NumPy and SciPy each bring a BLAS, whose idle threads fight over the cores when they take turns.
 @threadpool_limits.wrap(limits=1, user_api="blas")
 def main():
+    argparse.ArgumentParser(description=__doc__).parse_args()
     xo.show_config()
     images, labels = load_digits(return_X_y=True)
     features = np.column_stack([images / 16, np.ones(len(images))])
