@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-import os
+import importlib
 import sys
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._array_methods import ArrayMethods, tracing
 from ._arrays import Array, as_array, named_error
-from .shape import Check, Shape, ShapeError, Symbolic, is_symbolic, pending_checks
+from ._origins import Origin, current_origin
+from .shape import Check, Shape, Symbolic, is_symbolic, pending_checks
 
 
 class Spec(NamedTuple):
@@ -78,12 +77,21 @@ class Op:
         self.random = random
         self.opaque = opaque
         self.takes_scalars = takes_scalars
+        # Ops are told apart by identity, so a pickle says where to find one. Users' go by value.
+        self.pickled_as: Any = None
+        module = sys._getframe(1).f_globals.get("__name__", "")
+        if module.startswith("xentops.") and not opaque:
+            _OPS[module, name] = self
+            self.pickled_as = _find_op, (module, name)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
 
     def __deepcopy__(self, memo: object) -> Op:
-        return self  # ops are told apart by identity
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.pickled_as or super().__reduce_ex__(protocol)
 
     def __call__(self, *inputs: Any, out: Any = None, **params: Any) -> Any:
         """Compute now, or build a node or a Dask graph if an input is one."""
@@ -112,6 +120,14 @@ class Op:
         return deferred(self, arrays, params)
 
 
+_OPS: dict[tuple[str, str], Op] = {}
+
+
+def _find_op(module: str, name: str) -> Op:
+    importlib.import_module(module)
+    return _OPS[module, name]
+
+
 def is_dask(value: object) -> bool:
     """Recognise a Dask array without importing Dask."""
     return type(value).__module__.startswith("dask.array")
@@ -125,53 +141,6 @@ def held_array(name: str, value: Any) -> Array:
             "call .compute() on it, or run the lazy code inside map_blocks"
         )
     return as_array(name, value)
-
-
-class Origin(NamedTuple):
-    """The line of the user's code that a node comes from."""
-
-    serial: int  # rises in the order in which the user built the nodes
-    file: str
-    line: int
-
-    def blame(self, error: BaseException) -> None:
-        """Add this line to `error`."""
-        import linecache
-
-        where = f'File "{self.file}", line {self.line}'
-        where += f": {code}" if (code := linecache.getline(self.file, self.line).strip()) else ""
-        if type(error) in (ShapeError, ValueError, TypeError, IndexError) and len(error.args) == 1:
-            error.args = (f"{error.args[0]}\n  {where}",)
-        else:
-            error.add_note(where)
-
-
-_inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
-_serials = itertools.count()
-_LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
-
-
-class inheriting:
-    """Within this context, new nodes take `origin` instead of the calling line."""
-
-    def __init__(self, origin: Origin) -> None:
-        self._origin = origin
-
-    def __enter__(self) -> None:
-        self._token = _inherited_origin.set(self._origin)
-
-    def __exit__(self, *error: object) -> None:
-        _inherited_origin.reset(self._token)
-
-
-def current_origin() -> Origin:
-    """Find the innermost line outside xentops and NumPy."""
-    if origin := _inherited_origin.get():
-        return origin
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
-        frame = frame.f_back
-    return Origin(next(_serials), frame.f_code.co_filename, frame.f_lineno)
 
 
 _BORROWERS = {"arange", "eye"} | {

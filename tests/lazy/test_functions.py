@@ -3,6 +3,7 @@
 import collections
 import copy
 import gc
+import pickle
 import shutil
 import subprocess
 import sys
@@ -256,6 +257,22 @@ def test_a_buffer_that_is_refilled_while_tracing(wrap):
     assert np.all(np.equal(wrap(lambda w: total(w, 40_000, np.copy))(1.0), 120_000))
     with pytest.raises(ValueError, match="was changed"):
         wrap(lambda w: total(w, 40_000, np.asarray))(1.0)
+
+
+def test_expressions_travel_to_other_processes():
+    x, w = xo.placeholder("x", ("n",)), xo.lazy(np.zeros(2))
+    cost = np.log(np.exp(x + w).sum()) + np.sin(w).sum()
+    f = xo.function([x], xo.gradients(cost, x))
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)([1000, 1000]))"
+    command = [sys.executable, "-c", code]
+    child = subprocess.run(command, input=pickle.dumps(f), capture_output=True, check=True)
+    assert child.stdout.strip() == b"[0.5 0.5]"
+
+
+def test_each_op_can_be_found_again():
+    ops = [x for x in gc.get_objects() if type(x) is Op and x.pickled_as]
+    assert len(ops) > 40
+    assert all(pickle.loads(pickle.dumps(op)) is op for op in ops)
 
 
 def test_traced_functions_travel_to_other_processes():

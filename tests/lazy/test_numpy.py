@@ -72,6 +72,7 @@ np.argmin(x, -1); (x > 0).any(1); np.all(x > -9); (x > 0).sum(); (x > 0).mean(0)
 (x * 9).astype(np.int8).sum(1); x.astype(np.float32) * 2.5; x.astype(np.float16).mean()
 x.astype(np.float32) * np.float64(2); (x > 0).astype(np.uint8) + 1; np.sign(x); np.round(x, 1)
 np.add(x, y, dtype=np.float32); x.astype(np.uint8) < -1; x + 1j * y; np.count_nonzero(x > 0, 1)
+np.select([x > 0, x < -1], [x.astype("f"), 1]); np.median(np.where(MASK, x, np.nan), 0)
 np.argsort(x); x.round(); np.isclose(x, y, 1); np.add.reduce(x); np.maximum.reduce(x, 1)
 """
 
@@ -170,6 +171,11 @@ def test_logaddexp_at_infinity():
 def test_ufuncs_of_a_named_size():
     x = xo.placeholder("x", ("n",))
     assert_same((x / np.sqrt(x.size) + np.log(x.size)).eval(x=np.ones(4)), [0.5 + np.log(4)] * 4)
+
+
+def test_clip_beyond_the_dtype():
+    x = np.arange(3, dtype=np.uint8)
+    assert_same(xo.jit(lambda x: x.clip(-1, 300))(x), x)
 
 
 def test_power_at_zero():

@@ -52,6 +52,12 @@ CASES = {
     ),
     "drop_same_cast": (None, None),
     "power_to_square": ("x ** 2", "2 ** x; np.power(x > 0, 2.0)"),
+    "power_to_exp": ("np.e ** x; np.e ** x.astype('f')", "2.7 ** x; abs(x) ** np.e"),
+    "gather_builtin_sum": (
+        "sum(x); np.exp(x[0]) / sum(np.exp(x[0]))",
+        "x[1] + x[2]; x[0] + x[1]; t[0] + x[1] + x[2]; x[0] - x[1] + x[2]"
+        "; t[0] + x[0] + x[1] + x[2]",
+    ),
     "square_of_norm": ("np.linalg.norm(x) ** 2; x.std(0) ** 2", "np.sqrt(abs(x)) ** 2"),
     "fuse_logaddexp": (
         "np.log(1 + np.exp(x)); np.log1p(np.exp(-x)); np.log(np.exp(x) + np.exp(t[0]) + 1)"

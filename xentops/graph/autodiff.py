@@ -10,16 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._array_methods import call_traced
-from .._op import (
-    GRADIENT,
-    RESULT,
-    Expr,
-    as_expr,
-    defer_gradients,
-    inheriting,
-    is_floating,
-    results,
-)
+from .._op import GRADIENT, RESULT, Expr, as_expr, defer_gradients, is_floating, results
+from .._origins import inheriting
 from ..ops.basics.elementwise import astype
 from ..ops.basics.layout import zeros
 from ..ops.basics.reductions import unbroadcast

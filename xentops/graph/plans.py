@@ -9,17 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._op import (
-    GRADIENT,
-    PLACEHOLDER,
-    VARIABLE,
-    Expr,
-    Spec,
-    check_unchanged,
-    defer,
-    inheriting,
-    variable,
-)
+from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, check_unchanged, defer, variable
+from .._origins import inheriting
 from ..shape import ShapeError, is_symbolic, substitute
 from . import rules, trees
 from .autodiff import differentiate

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .._op import CONSTANT, PLACEHOLDER, RESULT, Expr, Origin, Spec, as_expr
+from .._op import CONSTANT, PLACEHOLDER, RESULT, Expr, Spec, as_expr
+from .._origins import Origin
 from ..shape import Size, Slice, substitute
 from . import trees
 from .functions import Function, bind_sizes

@@ -14,16 +14,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from .._op import (
-    PLACEHOLDER,
-    RESULT,
-    VARIABLE,
-    Expr,
-    Op,
-    Origin,
-    inheriting,
-    structural_op,
-)
+from .._op import PLACEHOLDER, RESULT, VARIABLE, Expr, Op, structural_op
+from .._origins import Origin, inheriting
 from .walk import array_key, topological
 
 Rule: TypeAlias = Callable[[Expr], Any]

@@ -15,6 +15,7 @@ from ...ops.basics import (
     CLIP,
     DIVIDE,
     EXP,
+    INDEX,
     MAXIMUM,
     MINIMUM,
     MULTIPLY,
@@ -30,7 +31,7 @@ from ...ops.basics import (
 from ...ops.basics.elementwise import ufunc_op
 from ...ops.basics.layout import broadcast_to, reshape, transpose
 from ...ops.basics.statistics import ROOT
-from ...shape import element_count, is_symbolic
+from ...shape import Slice, element_count, is_symbolic
 from ..rewriting import rewrite, used_once
 from .matching import either_order, is_real, number
 
@@ -95,6 +96,33 @@ def drop_same_cast(node: Expr) -> Any:
 def power_to_square(node: Expr) -> Any:
     """x ** 2 -> square(x)."""
     return np.square(node.inputs[0]) if number(node.inputs[1]) == 2 and is_real(node) else None
+
+
+@rewrite(POWER)
+def power_to_exp(node: Expr) -> Any:
+    """e ** x -> exp(x)."""
+    base, x = node.inputs
+    is_e = node.dtype.kind == "f" and number(base) == float(node.dtype.type(np.e))
+    return np.exp(x.astype(node.dtype)) if is_e else None
+
+
+@rewrite(ADD, stage="stabilize")
+def gather_builtin_sum(node: Expr) -> Any:
+    """x[0] + x[1] + ... + x[-1], which Python's sum(x) builds -> x.sum(0)."""
+    last = node.inputs[1]
+    x = last.inputs[0] if last.op is INDEX else None
+    if x is None or type(x.shape[0] if x.ndim else None) is not int or not is_floating(x.dtype):
+        return None
+
+    def is_row(part: Expr, i: int) -> bool:
+        index = (i, *[Slice()] * (x.ndim - 1))
+        return part.op is INDEX and part.inputs[0] is x and part.params["index"] == index
+
+    for i in range(x.shape[0] - 1, 0, -1):
+        if node.op is not ADD or not is_row(node.inputs[1], i):
+            return None
+        node = node.inputs[0]
+    return x.sum(0) if is_row(node, 0) else None
 
 
 @rewrite(ufunc_op(np.square))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from ..._op import Expr, Op, defer, inheriting
+from ..._op import Expr, Op, defer
+from ..._origins import inheriting
 from ...ops.basics.layout import reshape
 from ..rewriting import Fired, transform
 from ..walk import topological

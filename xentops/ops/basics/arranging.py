@@ -87,7 +87,13 @@ def _array_split(ary: Expr, indices_or_sections: Any, axis: int = 0) -> list[Exp
     return _between(ary, ends, axis)
 
 
-HANDLERS[np.vsplit] = lambda ary, indices_or_sections: _split(ary, indices_or_sections)
+@handles(np.vsplit)
+def _vsplit(ary: Expr, indices_or_sections: Any) -> list[Expr]:
+    if ary.ndim < 2:
+        raise ShapeError(f"vsplit: shape {ary.shape} must have at least two axes")
+    return _split(ary, indices_or_sections)
+
+
 HANDLERS[np.hsplit] = lambda ary, indices_or_sections: _split(
     ary, indices_or_sections, int(ary.ndim > 1)
 )

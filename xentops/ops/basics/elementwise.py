@@ -46,6 +46,7 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
         in_place=tuple(range(ufunc.nin)),
         takes_scalars=True,
     )
+    op.pickled_as = ufunc_op, (ufunc,)
     return _UFUNC_OPS.setdefault(ufunc, op)
 
 
@@ -105,7 +106,7 @@ ASTYPE: Op = Op(
 
 
 # A Python int that the dtype cannot hold raises, as in NumPy.
-_FIT_INTEGER = Op("astype", ("x",), ASTYPE.infer, lambda x, dtype: np.array(x.item(), dtype))
+_FIT_INTEGER = Op("fit_integer", ("x",), ASTYPE.infer, lambda x, dtype: np.array(x.item(), dtype))
 
 
 @handles("astype", newer(np, "astype"))

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._array_methods import HANDLERS, handles
 from ..._op import Expr, as_expr
-from .elementwise import astype, where
+from .elementwise import astype, result_type, where
 
 
 @handles(np.clip)
@@ -21,6 +21,11 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
         (a_max, np.minimum),
         (max, np.minimum),
     ):
+        if type(limit) is int and a.dtype.kind in "iu":  # one past the dtype's range limits nothing
+            info = np.iinfo(a.dtype)
+            limit = (
+                None if (limit < info.min if bound is np.maximum else limit > info.max) else limit
+            )
         a = a if limit is None else bound(a, limit)
     return a
 
@@ -62,6 +67,7 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 def _select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0) -> Any:
     if len(condlist) != len(choicelist):
         raise ValueError("select: condlist and choicelist must have the same length")
+    default = astype(default, result_type(*choicelist, default))
     for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
         default = where(condition, choice, default)
     return default

@@ -106,8 +106,8 @@ def _median(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
     count = element_count(a.shape[i] for i in axes)
     rows = reshape(moveaxis(a, axes, range(-len(axes), 0)), (*reduce_shape(a.shape, axes), count))
     ordered: Any = np.sort(rows)
-    middle, last = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1), ordered[..., -1]
-    median = where(last != last, np.nan, middle)  # NaN sorts last
+    middle = ordered[..., (count - 1) // 2 : count // 2 + 1].mean(-1)
+    median = where((rows != rows).any(-1), np.nan, middle)
     return reshape(median, reduce_shape(a.shape, axes, keepdims))
 
 
