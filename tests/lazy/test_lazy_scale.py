@@ -36,6 +36,29 @@ def test_matches_the_eager_call(name, dtype):
             assert_close(actual, wide(expected), 10)
 
 
+SPOILED = np.where(np.eye(3, 4, 1), -np.inf, X / 10)
+SPOILED[1] = np.nan
+COSTS = {
+    "ignored row": lambda s: xo.cross_entropy(SPOILED, LABELS, scale=s, ignore_index=3),
+    "minus infinity": lambda s: xo.logsumexp(SPOILED[0], scale=s),
+    "where": lambda s: xo.softmax(SPOILED, None, scale=s, where=SPOILED > 0)[0, 0],
+    "weights": lambda s: xo.logsumexp(SPOILED, b=BIAS, scale=s, where=SPOILED > 0),
+    "linear": lambda s: xo.linear_cross_entropy(
+        SPOILED[:2, 2:], W[:, 2:], [0, 3], scale=s, ignore_index=3
+    ),
+    "one number": lambda s: xo.logsumexp(2.0, scale=s) * s,
+}
+
+
+@pytest.mark.parametrize("name", COSTS)
+def test_what_the_cost_does_not_see_stays_out_of_the_derivatives(name):
+    cost, step = COSTS[name], 1e-4
+    below, middle, above = (cost(0.7 + i * step) for i in (-1, 0, 1))
+    assert xo.grad(cost)(0.7) == pytest.approx((above - below) / (2 * step), abs=1e-6)
+    curvature = (above - 2 * middle + below) / step**2
+    assert xo.grad(xo.grad(cost))(0.7) == pytest.approx(curvature, abs=1e-5)
+
+
 def test_half_precision_does_not_overflow():
     x = np.array([30000, 20000], np.float16)
     assert xo.softmax(x, scale=xo.lazy(np.array(4.0))).eval().tolist() == [1, 0]

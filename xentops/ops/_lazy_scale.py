@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from .._op import Expr, Op, as_expr
+from .._arrays import Array
+from .._op import Expr, Op, Spec, as_expr
 from ._dtypes import compute_dtype, is_real, result_dtype
 
 
-def with_scale(op: Op, scale: Any, where: Any = None) -> Callable[..., Any]:
-    """Return `op`, or for a lazy `scale` a stand-in that applies it to the first input.
+@np.errstate(all="ignore")
+def _impl(x: Array, scale: Array, out: Array | None = None) -> Any:
+    return np.multiply(x, scale, out=out)
 
-    `where` tells which entries of that input are present.
-    """
+
+def _pullback(inputs: Sequence[Any], _output: Any, upstream: Any, _wanted: Any) -> Sequence[Any]:
+    x, scale = inputs
+    # Masked entries and ignored rows may hold -inf or NaN, which a plain product would pass on.
+    seen = np.where((upstream != 0) | np.isfinite(x), x, 0)
+    return upstream * scale, upstream * seen
+
+
+SCALED = Op(
+    "scale", ("x", "scale"), lambda x, _: Spec(x.shape, x.dtype), _impl, _pullback, in_place=(0,)
+)
+
+
+def with_scale(op: Op, scale: Any) -> Callable[..., Any]:
+    """Return `op`, or for a lazy `scale` a stand-in that applies it to the first input."""
     if not isinstance(scale, Expr):
         return op
 
@@ -25,9 +40,7 @@ def with_scale(op: Op, scale: Any, where: Any = None) -> Callable[..., Any]:
         dtype = result_dtype(name, x.dtype, numpy_path=True)
         if is_real(dtype):
             dtype = compute_dtype(dtype)  # half precision would round the product, or overflow
-        # Absent entries may hold NaN, which must not reach the gradient for the scale.
-        present = x if where is None else np.where(where, x, np.zeros((), x.dtype))
-        results = op(_cast(scale * _cast(present, dtype), dtype), *others, **params)
+        results = op(SCALED(_cast(x, dtype), scale.astype(dtype)), *others, **params)
         if type(results) is not tuple:
             return _cast(results, unscaled.dtype)
         # A loss is followed by its gradients, of which the first input's passes the product too.

@@ -265,7 +265,7 @@ def logsumexp(
     if type(b) in (bool, int, float, complex) and logits.dtype.kind not in "biu":
         # A Python number takes the precision of x, as in NumPy.
         b = np.array(b, np.result_type(logits.dtype, 1j) if type(b) is complex else logits.dtype)
-    return with_scale(LOGSUMEXP, scale, where)(
+    return with_scale(LOGSUMEXP, scale)(
         logits,
         bias,
         where,

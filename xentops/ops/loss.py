@@ -136,7 +136,7 @@ def _call(
         )
     function = function_name(wrt)
     logits, where = accept_logits(function, "logits", logits, where)
-    return with_scale(CROSS_ENTROPY, given[SCALE], where)(
+    return with_scale(CROSS_ENTROPY, given[SCALE])(
         logits,
         accept(function, "labels", labels),
         accept_optional(function, "sample_weight", sample_weight),

@@ -120,7 +120,7 @@ LOG_SOFTMAX = _softmax_op("log_softmax", log=True)
 def _general_call(op: Op, x: Any, axis: Any, scale: Any, bias: Any, where: Any, out: Any) -> Any:
     x, where = accept_logits(op.name, "x", x, where)
     number, axis = accept_scale(op.name, scale), hashable_axis(op.name, axis)
-    return with_scale(op, scale, where)(x, bias, where, axis=axis, scale=number, out=out)
+    return with_scale(op, scale)(x, bias, where, axis=axis, scale=number, out=out)
 
 
 def softmax(
