@@ -178,6 +178,15 @@ def test_clip_beyond_the_dtype():
     assert_same(xo.jit(lambda x: x.clip(-1, 300))(x), x)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.longdouble])
+@pytest.mark.parametrize("last", [0.25, 0])
+def test_what_a_limit_cuts_off_has_no_gradient(dtype, last):
+    x = np.array([-1, 4, last], dtype)
+    with np.errstate(divide="ignore"):
+        gradient = xo.grad(lambda x: np.sqrt(np.maximum(x, 0)).sum())(x)
+    assert_same(gradient, np.array([0, 0.25, 1 if last else np.inf], dtype))
+
+
 def test_power_at_zero():
     assert_same(xo.grad(lambda x: (x**0 + x**2).sum())(np.zeros(2)), np.zeros(2))
 

@@ -132,10 +132,16 @@ def _if_larger(g: Expr, a: Expr, b: Expr) -> Expr:
 
 
 def _compute_if_larger(g: Array, a: Array, b: Array, out: Array | None = None) -> Array:
-    ties = a == b
-    if not ties.any():
-        return np.multiply(g, a > b, out=out)
-    return np.multiply(g, (a > b) + ties.astype(g.dtype) / 2, out=out).astype(g.dtype, copy=False)
+    ties, kept = a == b, a >= b
+    if out is None:
+        out = np.empty_like(kept, g.dtype, shape=np.broadcast(g, kept).shape)
+    if g.itemsize <= 8 and g.dtype.isnative:
+        # On the bits, since inf * 0 is NaN and `where` is several times slower.
+        bits = f"u{g.itemsize}"
+        np.multiply(g.view(bits), kept, out=out.view(bits))
+    else:
+        out[...] = np.where(kept, g, 0)
+    return np.divide(out, ties + out.dtype.type(1), out=out) if ties.any() else out
 
 
 _IF_LARGER = Op(

@@ -19,9 +19,10 @@ def _compute_sigmoid(x: Array, out: Array | None = None) -> Array:
 
 
 def _compute_softplus(x: Array, out: Array | None = None) -> Any:
-    tail = np.copysign(x, -1, out=np.empty_like(x))
-    np.log1p(np.exp(tail, out=tail), out=tail)
-    return np.add(np.maximum(x, 0, out=out), tail, out=tail if out is None else out)
+    tail = np.abs(x, out=np.empty_like(x))
+    np.log1p(np.exp(np.negative(tail, out=tail), out=tail), out=tail)
+    positive = x.clip(x.dtype.type(0), x.dtype.type(np.inf), out=out)  # quicker than `maximum`
+    return np.add(positive, tail, out=tail if out is None else out)
 
 
 SIGMOID = Op(
