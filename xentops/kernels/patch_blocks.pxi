@@ -146,9 +146,10 @@ cdef inline void move_patch_block(
 
 
 cdef inline void fetch_values(const real* values, Py_ssize_t n) noexcept nogil:
+    """Values seldom start on a cache line, and then they reach into one more."""
     cdef Py_ssize_t line
-    for line in range(ceil_div(n, in_reals(CACHE_LINE))):
-        prefetch(<const char*>values + line * CACHE_LINE)
+    for line in range(ceil_div(n, in_reals(CACHE_LINE)) + (n > 0)):
+        prefetch_near(<const char*>values + line * CACHE_LINE)
 
 
 cdef inline void add_tap_vectors(

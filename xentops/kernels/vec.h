@@ -76,7 +76,10 @@ template <size_t... I> XO_INLINE Raw numbered(std::index_sequence<I...>) { retur
 XO_INLINE Vec lane_numbers() { return numbered(EachLane()); }
 XO_INLINE Vec load(const real* p) { return (Raw) * (const Unaligned*)p; }
 XO_INLINE void store(real* p, Vec a) { *(Unaligned*)p = a.v; }
+
+// Into the second-level cache, and into the first.
 XO_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+XO_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
 
 // Lanes as integers, for positions and for taking floats apart.
 XO_INLINE Vec integer_lanes(lane_int value) { return (Raw)(value + Ints{}); }

@@ -35,6 +35,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
     Vec load(const real*)
     void store(real*, Vec)
     void prefetch(const void*)
+    void prefetch_near(const void*)
     Vec larger(Vec, Vec)
     Vec lane_numbers()
     Vec integer_lanes(lane_int)
