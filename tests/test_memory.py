@@ -104,6 +104,21 @@ def test_no_hidden_copies():
 
 
 @plain_allocator
+@pytest.mark.parametrize("shape", [(512, 128), (1, 128_256), (16, 50_257)])
+def test_repeated_calls_touch_no_fresh_pages(shape):
+    code = f"""
+        import resource
+        x = np.ones({shape}, np.float32)
+        for _ in range(2):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            for _ in range(50):
+                xo.softmax(x)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    assert int(run_python(STATUS + code, OMP_NUM_THREADS="1").stdout) < 500
+
+
+@plain_allocator
 def test_a_failed_allocation_is_a_memory_error():
     code = """
         import resource

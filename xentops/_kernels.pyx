@@ -14,7 +14,8 @@ from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, 
 from libc.stdlib cimport free, llabs, malloc
 from libc.string cimport memcpy, memset
 
-from xentops._threads cimport CACHE_LINE, divides_well, fence, run, threads_for
+from xentops._threads cimport (CACHE_LINE, Workspace, borrow, divides_well, fence, give_back, run,
+                               threads_for)
 
 cnp.import_array()
 

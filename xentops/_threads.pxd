@@ -4,6 +4,13 @@ cdef enum:
 # Does the items [start, stop) of a job. `scratch` is this thread's alone and 64-byte aligned.
 ctypedef void (*Task)(void* job, Py_ssize_t start, Py_ssize_t stop, char* scratch) noexcept nogil
 
+cdef struct Workspace:
+    char* start
+    char* memory
+    size_t size
+
+cdef Workspace borrow(size_t size) except *
+cdef void give_back(Workspace space) noexcept
 cdef int threads_for(Py_ssize_t work) noexcept
 cdef int run(
     Task task, void* job, Py_ssize_t items, Py_ssize_t work, size_t scratch_bytes

@@ -36,6 +36,7 @@ cdef enum:
     SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see _openmp.py
     MOST_IDLE = 8  # threads that a call may disturb for each one that it uses
     SMALL_SCRATCH = 131072
+    SPARES = 2  # a call borrows the threads' scratch, and perhaps memory that they share
 
 has_openmp = bool(HAS_OPENMP)
 
@@ -50,6 +51,7 @@ cdef Py_ssize_t streak_work = 0
 cdef int64_t streak_end = 0
 # Small calls keep the GIL, so they can all share one buffer.
 cdef char[SMALL_SCRATCH + CACHE_LINE] small_scratch
+cdef Workspace[SPARES] spares
 
 
 def cpu_targets():
@@ -137,6 +139,32 @@ cdef inline char* aligned(char* memory) noexcept nogil:
     return memory + (-<size_t>memory) % CACHE_LINE
 
 
+cdef Workspace borrow(size_t size) except *:
+    """Return memory for one call, aligned to a cache line; pass it to `give_back`."""
+    cdef Workspace space
+    cdef int slot
+    for slot in range(SPARES):
+        if spares[slot].memory != NULL and spares[slot].size >= size:
+            space = spares[slot]
+            spares[slot].memory, spares[slot].size = <char*>NULL, 0
+            return space
+    space.memory, space.size = <char*>malloc(size + CACHE_LINE), size
+    if space.memory == NULL:
+        raise MemoryError(f"cannot allocate {size} bytes of workspace")
+    space.start = aligned(space.memory)
+    return space
+
+
+cdef void give_back(Workspace space) noexcept:
+    """Keep the largest workspaces. Freed beside a result, they make glibc return both to the
+    system, and the next call then spends several times its own cost on page faults."""
+    cdef int slot
+    for slot in range(SPARES - 1, -1, -1):
+        if space.size > spares[slot].size and not SANITIZED:
+            space, spares[slot] = spares[slot], space
+    free(space.memory)
+
+
 cdef void run_share(
     Task task, void* job, Py_ssize_t items, int share, int shares, char* scratch
 ) noexcept nogil:
@@ -158,9 +186,8 @@ cdef int run(
 
     cdef int share, shares = min(threads_for(work), items)
     cdef size_t spacing = scratch_bytes + 2 * CACHE_LINE
-    cdef char* scratch = <char*>malloc(shares * spacing)
-    if scratch == NULL:
-        raise MemoryError(f"cannot allocate {shares * spacing} bytes of workspace")
+    cdef Workspace space = borrow(shares * spacing)
+    cdef char* scratch = space.start
     for share in range(shares):
         fence(aligned(scratch + share * spacing) + scratch_bytes, CACHE_LINE)
     cdef int caller = current_cpu(), team = team_for(shares)
@@ -177,5 +204,5 @@ cdef int run(
                 run_share(task, job, items, share, shares, aligned(scratch + share * spacing))
     busy_threads -= shares
     streak_work, streak_end = min(streak_work + work, <Py_ssize_t>WAKING_WORK), now()
-    free(scratch)
+    give_back(space)
     return 0

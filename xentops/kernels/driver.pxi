@@ -159,14 +159,12 @@ cdef int run_job(Job* job) except -1:
         return run(do_groups, job, groups, work, scratch_size(plan) + retained_bytes(plan))
 
     cdef Py_ssize_t n = items * stats_per_group(plan)
-    cdef char* memory = <char*>malloc((n + 1) * sizeof(Stats) + groups * retained_bytes(plan))
-    if memory == NULL:
-        raise MemoryError("cannot allocate the partial results of long rows")
-    job.shared = <Stats*>(memory + (-<size_t>memory) % sizeof(Vec))
+    cdef Workspace space = borrow(n * sizeof(Stats) + groups * retained_bytes(plan))
+    job.shared = <Stats*>space.start
     job.shared_blocks = <real*>(job.shared + n)
     try:
         run(measure_segments, job, items, work, scratch_size(plan))
         run(finish_segments, job, items, work if has(plan, OUT) else 0, scratch_size(plan))
     finally:
-        free(memory)
+        give_back(space)
     return 0
