@@ -6,8 +6,10 @@ from .harness import fastest_peer, microseconds, speed_up, table_line
 
 HEADLINE = [
     "float64 (32, 10)",
-    "float64 (200000, 10)",
+    "float32 (200000, 10)",
+    "float64 (4096, 128)",
     "float32 (8192, 1000)",
+    "float32 (1, 128256)",
     "float32 (512, 50257)",
     "float32 (8, 21, 256, 256) axis 1",
 ]
@@ -23,7 +25,7 @@ def by_function(results):
 def draw(results, path):
     functions = by_function(results)
     figure, panels = plt.subplots(
-        1, len(functions), figsize=(12, 4), sharex=True, sharey=True, layout="constrained"
+        1, len(functions), figsize=(14, 4), sharex=True, sharey=True, layout="constrained"
     )
     for panel, (function, cases) in zip(panels, functions.items(), strict=True):
         for dtype, marker in (("float32", "o"), ("float64", "x")):
@@ -36,7 +38,7 @@ def draw(results, path):
         panel.minorticks_off()
         panel.grid(alpha=0.3)
     panels[0].invert_yaxis()
-    panels[0].legend(loc="upper right")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right upper")
     figure.supxlabel("Speed-up over the fastest peer of each case; left of the line is a loss")
     figure.savefig(path, dpi=110)
 

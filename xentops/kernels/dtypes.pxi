@@ -70,7 +70,10 @@ cdef inline real widened(stored value, int code) noexcept nogil:
             return float_of_half(value)
         if code == BFLOAT16:
             return float_of_bits(<uint32_t>value << 16)
-    return <real><int32_t>(value != 0) if code == cnp.NPY_BOOL else <real>value
+    if stored is uint8_t:
+        if code == cnp.NPY_BOOL:  # a comparison would become a branch
+            return <real>((<int32_t>value + 255) >> 8)
+    return <real>value
 
 
 cdef inline void widen_from(

@@ -39,6 +39,7 @@ cdef struct Stream:
 
 cdef enum:
     LINES_AHEAD = 12  # the CPU does not foresee short lines that lie far apart
+    LONG_LINE = 512
     UNROLL = 4
 
 cdef struct Work:
@@ -194,6 +195,11 @@ cdef bint move_across_lines(Work* work, View view, real* values, bint loading) n
     return True
 
 
+cdef inline bint is_one_run(const Tile* tile, View view) noexcept nogil:
+    """Tell whether short lines lie end to end, so that one vectorised loop can convert them."""
+    return tile.length < LONG_LINE and view.line_stride == tile.length * view.lane_stride != 0
+
+
 cdef real* load_tile(Work* work, Slot slot, double fill) noexcept nogil:
     """Bring an operand into its buffer, padded with `fill`, for the caller to change."""
     cdef Tile tile = work.tile
@@ -204,6 +210,11 @@ cdef real* load_tile(Work* work, Slot slot, double fill) noexcept nogil:
     cdef real* to
     cdef Vec constant
     work.loaded[<int>slot].source = NULL
+    if not is_packed(view.code, view.lane_stride) and is_one_run(&tile, view):
+        to = work.buffers[<int>STAGE]
+        widen(view.data, view.code, view.lane_stride, to, tile.lines * tile.length)
+        view.data, view.code = <char*>to, native_type()
+        view.lane_stride, view.line_stride = sizeof(real), tile.length * sizeof(real)
     if is_packed(view.code, view.lane_stride):
         for line in range(tile.lines):
             source, to = <real*>(view.data + line * view.line_stride), values + line * tile.pitch
@@ -246,11 +257,19 @@ cdef void store_tile(Work* work) noexcept nogil:
     """Write X's buffer to OUT."""
     cdef real* values = work.buffers[<int>X]
     cdef View view = view_of(work, OUT)
-    cdef Py_ssize_t line
-    if not move_across_lines(work, view, values, False):
-        for line in range(work.tile.lines):
-            narrow(values + line * work.tile.pitch, view.data + line * view.line_stride, view.code,
-                   view.lane_stride, work.tile.length)
+    cdef real* stage = work.buffers[<int>STAGE]
+    cdef Tile tile = work.tile
+    cdef Py_ssize_t line, i
+    if is_one_run(&tile, view):
+        for line in range(tile.lines):  # each line's padding is overwritten by the next
+            for i in range(tile.pitch // LANES):
+                store(stage + line * tile.length + i * LANES,
+                      load(values + line * tile.pitch + i * LANES))
+        narrow(stage, view.data, view.code, view.lane_stride, tile.lines * tile.length)
+    elif not move_across_lines(work, view, values, False):
+        for line in range(tile.lines):
+            narrow(values + line * tile.pitch, view.data + line * view.line_stride, view.code,
+                   view.lane_stride, tile.length)
 
 
 cdef void store_rows(const Work* work, Slot slot, const real* values) noexcept nogil:
