@@ -42,9 +42,10 @@ class GPT2:
         weights = load_file(weights_file)
         self.weights = {name.removeprefix("transformer."): w for name, w in weights.items()}
         self.head = self.weights.get("lm_head.weight", self.weights["wte.weight"])
-        self.tokenizer = Tokenizer.from_file(str(tokenizer_file))
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
+        settings = json.loads(tokenizer_file.read_bytes()) | {"truncation": None, "padding": None}
+        tokenizer = Tokenizer.from_str(json.dumps(settings))
+        # From version 1 of the library, only a compiled tokenizer encodes.
+        self.tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def dense(self, name, x):
         return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]

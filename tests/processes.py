@@ -8,11 +8,11 @@ from pathlib import Path
 
 import xentops
 
-SETTINGS = ("OMP_", "GOMP_", "KMP_", "XENTOPS_SIMD")
+SETTINGS = ("OMP_", "GOMP_", "KMP_", "MALLOC_", "XENTOPS_SIMD")
 
 
 def run_python(code, check=True, **variables):
-    """Return the finished process. It starts without the settings that xentops reads."""
+    """Return the finished process. It gets no thread or allocator settings but those given."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(SETTINGS)}
     env |= {"PYTHONPATH": str(Path(xentops.__file__).parents[1]), **variables}
     command = [sys.executable, "-c", textwrap.dedent(code)]

@@ -262,3 +262,11 @@ def test_a_remembered_int_does_not_admit_its_look_alikes(name, weights):
     for value in (1.0, True):
         with pytest.raises(TypeError, match=f"cross_entropy: {name} must be an int"):
             xo.cross_entropy(logits, labels, sample_weight=weights, **{name: value})
+
+
+@pytest.mark.parametrize("wrt", ["logits", "bias"])
+def test_a_sum_beyond_float32_is_infinite_without_a_warning(wrt):
+    x = np.tile(np.float32([0, -3e37]), (600_000, 1))
+    x[np.arange(len(x)) % 20_000 != 0] = 0  # only the last additions overflow
+    labels, bias = np.ones(len(x), int), np.zeros(2)
+    assert xo.cross_entropy_and_grad(x, labels, reduction="sum", bias=bias, wrt=wrt)[0] == INF

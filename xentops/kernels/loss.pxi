@@ -212,7 +212,7 @@ cpdef double cross_entropy(
     """
     cdef LossJob loss
     cdef Job* job = &loss.job
-    cdef double scale, softcap
+    cdef double scale, softcap, result
     cdef int exponent = 0
     logits, labels, weights = readable(logits), readable(labels), readable(weights)
     class_weight, bias, where = readable(class_weight), readable(bias), readable(where)
@@ -245,7 +245,8 @@ cpdef double cross_entropy(
     loss.totals = new_doubles(job.plan.rows.count)
     try:
         run_job(job)
-        return pairwise_sum(loss.totals, job.plan.rows.count) / divisor if divisor != 0 else 0.0
+        result = pairwise_sum(loss.totals, job.plan.rows.count) / divisor if divisor != 0 else 0.0
+        return result if isfinite(<real>result) else <real>result  # NumPy's cast would warn
     finally:
         free(loss.totals)
 

@@ -76,4 +76,4 @@ def run_with_bias_gradient(
         own_total += sum_to_shape(dz, own_total.shape)
         if grad is not None:
             np.multiply(dz, plan.options.scale, out=grad[chunk], casting="unsafe")
-    return loss, total.astype(plan.dtype, copy=False)
+    return float(plan.loss_dtype.type(loss)), total.astype(plan.dtype, copy=False)
