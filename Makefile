@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(abspath $(BIN)):$(PATH)
 KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/kernels/*)
 KERNEL_TESTS := accuracy aliasing hostile_values loss memory sampling softmax windows
 PROFILE = quick
@@ -44,7 +45,7 @@ peers: .venv/built .venv/extra-bench .venv/extra-peers
 
 asv: ARGS = run --quick --show-stderr --environment existing:$(abspath $(BIN))/python
 asv: .venv/built .venv/extra-bench
-	cd asv_bench && export PATH="$(abspath $(BIN)):$$PATH" && asv machine --yes && asv $(ARGS)
+	cd asv_bench && asv machine --yes > /dev/null && asv $(ARGS)
 
 clean:
 	rm -rf .venv build xentops/*.so xentops/_compiled/*.so
