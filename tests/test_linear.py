@@ -8,7 +8,11 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops import linear, linear_chunks, linear_products, linear_rows, linear_rules
+from xentops.ops import linear
+from xentops.ops.linear import chunks as linear_chunks
+from xentops.ops.linear import products as linear_products
+from xentops.ops.linear import rows as linear_rows
+from xentops.ops.linear import rules as linear_rules
 
 from . import reference
 from .strategies import (

@@ -4,7 +4,7 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops import loss_gradients
+from xentops.ops.loss import gradients as loss_gradients
 
 from . import reference
 from .strategies import (

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from . import _op, special
 from ._runtime import get_num_threads, set_num_threads, show_config
-from .ops.bernoulli import bernoulli
-from .ops.dropout import dropout, dropout_grad
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
+from .ops.sampling.bernoulli import bernoulli
+from .ops.sampling.dropout import dropout, dropout_grad
 from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
-from .ops.windows_patches import col2im, im2col
-from .ops.windows_pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_pool2d_grad
+from .ops.windows.patches import col2im, im2col
+from .ops.windows.pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_pool2d_grad
 from .shape import ShapeError
 
 if TYPE_CHECKING:

@@ -21,11 +21,11 @@ from .._op import Op, Spec
 from ..ops._broadcast import sum_to_shape
 from ..ops._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
 from ..ops._rules import describe
-from ..ops.loss_op import CROSS_ENTROPY
-from ..ops.loss_rows import Rows, reject_labels, times_unless_zero
-from ..ops.loss_rules import LossOptions, LossPlan, loss_rule
+from ..ops.loss.op import CROSS_ENTROPY
+from ..ops.loss.rows import Rows, reject_labels, times_unless_zero
+from ..ops.loss.rules import LossOptions, LossPlan, loss_rule
 from .grid import Dims, Grid, Operand, broadcast_operand, rechunk
-from .tasks import OPS, run_task
+from .tasks import run_task
 
 SCALAR = Spec((), FLOAT64)
 FOR_DIVISOR = ("labels", "sample_weight", "class_weight")
@@ -81,10 +81,10 @@ def _over(values: Any, divisor: Any) -> Array:
 
 
 def _share(
-    name: str, options: LossOptions, wrt: tuple[str, ...], divisor: Any, *arrays: Any
+    op: Op, options: LossOptions, wrt: tuple[str, ...], divisor: Any, *arrays: Any
 ) -> list[Any]:
     """Return a chunk's share of each result."""
-    given = dict(zip(OPS[name].input_names, arrays, strict=True))
+    given = dict(zip(op.input_names, arrays, strict=True))
     if set(wrt) - {"logits", "x"}:  # shares that are yet to be added need more than half precision
         for main in given.keys() & {"logits", "x", "w"}:
             if given[main].dtype.name in ("float16", "bfloat16"):
@@ -93,7 +93,7 @@ def _share(
         weight = given["sample_weight"]
         given["sample_weight"] = _over(1 if weight is None else weight, divisor)
         options = options._replace(reduction="sum")
-    results = list(OPS[name](*given.values(), options=options, wrt=wrt))
+    results = list(op(*given.values(), options=options, wrt=wrt))
     for index, argument in enumerate(wrt, 1):
         if argument == "sample_weight" and divisor is not None:
             results[index] = _over(results[index], divisor)
@@ -158,7 +158,7 @@ def _in_whole_rows(
             for index, name in enumerate(changes, 1):
                 changes[name] = gradient(weighed, index, name, FLOAT64)
 
-    share = partial(_share, op.name, options, wrt)
+    share = partial(_share, op, options, wrt)
     cells = grid.map(op.name, share, [Operand(divisor, ()), *operands.values()])
     if options.reduction == "none":
         loss = grid.collect(cells, 0, specs[0], row_dims)

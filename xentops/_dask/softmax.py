@@ -21,7 +21,6 @@ from ..ops.logsumexp import LOGSUMEXP, logsumexp
 from ..ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD
 from ..shape import reduce_shape
 from .grid import Dims, Grid, Operand, broadcast_operand, reduce
-from .tasks import call
 
 
 def _working_dtype(dtype: DType) -> DType:
@@ -106,7 +105,7 @@ def softmax(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any, scale: float) 
         summary = rows.summarize(partial(_summarize_logits, dtype, rows.axes, scale), dtype)
         cells = rows.map(op.name, partial(_normalize, dtype, op is LOG_SOFTMAX, scale), summary)
     else:
-        cells = rows.map(op.name, partial(call, op.name, axis=axis, scale=scale))
+        cells = rows.map(op.name, partial(op, axis=axis, scale=scale))
     return rows.grid.collect(cells, None, spec, rows.grid.dims)
 
 
@@ -139,7 +138,7 @@ def log_sum(
         cells = grid.map(op.name, partial(_logarithm, return_sign), [Operand(summary, grid.dims)])
     else:
         params = {"axis": axis, "scale": scale, "keepdims": True, "return_sign": return_sign}
-        cells = rows.map(op.name, partial(call, op.name, **params))
+        cells = rows.map(op.name, partial(op, **params))
     results = [
         grid.collect(
             cells, i if return_sign else None, Spec(rows.kept_shape, spec.dtype), grid.dims
@@ -171,5 +170,5 @@ def softmax_grad(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any) -> Any:
         total = grid.collect(sums, None, Spec(rows.kept_shape, FLOAT64), grid.dims)
         cells = rows.map(op.name, partial(_gradient, *kind), total)
     else:
-        cells = rows.map(op.name, partial(call, op.name, axis=axis))
+        cells = rows.map(op.name, partial(op, axis=axis))
     return grid.collect(cells, None, spec, grid.dims)

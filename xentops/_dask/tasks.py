@@ -7,40 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._op import Op
 from .._openmp import threads
-from ..ops import (
-    bernoulli,
-    dropout,
-    linear,
-    logsumexp,
-    loss_op,
-    softmax,
-    windows_patches,
-    windows_pooling,
-)
-
-# Tasks carry an op's name and not its code, so that each worker uses the kernels for its own CPU.
-OPS = {
-    op.name: op
-    for module in (
-        bernoulli,
-        dropout,
-        linear,
-        logsumexp,
-        loss_op,
-        softmax,
-        windows_patches,
-        windows_pooling,
-    )
-    for op in vars(module).values()
-    if isinstance(op, Op)
-}
-
-
-def call(name: str, *arrays: Any, **params: Any) -> Any:
-    """Run the op called `name` on chunks."""
-    return OPS[name](*arrays, **params)
 
 
 def run_task(function: Callable[..., Any], *args: Any, **options: Any) -> Any:

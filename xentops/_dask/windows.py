@@ -12,7 +12,6 @@ import numpy as np
 from .._arrays import Array
 from .._op import Op, Spec
 from .grid import Dims, Grid, Operand, broadcast_operand
-from .tasks import call
 
 
 def _collect(grid: Grid, cells: Any, specs: Any) -> Any:
@@ -21,10 +20,10 @@ def _collect(grid: Grid, cells: Any, specs: Any) -> Any:
     return tuple(grid.collect(cells, i, spec, grid.dims) for i, spec in enumerate(specs))
 
 
-def _on_images(name: str, batch_ndim: int, params: dict[str, Any], *arrays: Array) -> Any:
+def _on_images(op: Op, batch_ndim: int, params: dict[str, Any], *arrays: Array) -> Any:
     if "shape" in params:
         params = {**params, "shape": arrays[0].shape[:batch_ndim] + params["shape"][batch_ndim:]}
-    return call(name, *arrays, **params)
+    return op(*arrays, **params)
 
 
 def by_image(op: Op, inputs: Sequence[Any], specs: Any, **params: Any) -> Any:
@@ -32,24 +31,24 @@ def by_image(op: Op, inputs: Sequence[Any], specs: Any, **params: Any) -> Any:
     batch_ndim = 1 if op.name in ("im2col", "col2im") else 2
     operands = [broadcast_operand(array, 4) for array in inputs]
     grid = Grid(operands, whole=range(batch_ndim, 4))
-    cells = grid.map(op.name, partial(_on_images, op.name, batch_ndim, params), operands)
+    cells = grid.map(op.name, partial(_on_images, op, batch_ndim, params), operands)
     return _collect(grid, cells, specs)
 
 
 def dropout_grad(op: Op, inputs: Sequence[Any], spec: Spec) -> Any:
     operands = [broadcast_operand(array, len(spec.shape)) for array in inputs]
     grid = Grid(operands)
-    return _collect(grid, grid.map(op.name, partial(call, op.name), operands), spec)
+    return _collect(grid, grid.map(op.name, op, operands), spec)
 
 
-def _draw_part(name: str, full: Dims, key: Array, params: dict[str, Any], *arrays: Array) -> Any:
+def _draw_part(op: Op, full: Dims, key: Array, params: dict[str, Any], *arrays: Array) -> Any:
     count = len(arrays) - len(full)
     inputs, bounds = arrays[:count], arrays[count:]
     strides = [math.prod(full[axis + 1 :]) for axis in range(len(full))]
     first = sum(bound["start"].item() * step for bound, step in zip(bounds, strides, strict=True))
     if "shape" in params:
         params = {"shape": tuple(bound["size"].item() for bound in bounds)}
-    return call(name, *inputs, key, **params, place=(first, *strides))
+    return op(*inputs, key, **params, place=(first, *strides))
 
 
 def draw(op: Op, inputs: Sequence[Any], specs: Any, **params: Any) -> Any:
@@ -58,5 +57,5 @@ def draw(op: Op, inputs: Sequence[Any], specs: Any, **params: Any) -> Any:
     *arrays, key = inputs
     operands = [broadcast_operand(array, len(shape)) for array in arrays]
     grid = Grid([*operands, Operand(np.broadcast_to(False, shape), tuple(range(len(shape))))])
-    part = partial(_draw_part, op.name, shape, key, params)
+    part = partial(_draw_part, op, shape, key, params)
     return _collect(grid, grid.map(op.name, part, operands, bounds=True), specs)

@@ -26,7 +26,7 @@ from ...ops.basics import (
 from ...ops.basics.layout import broadcast_to, reshape
 from ...ops.logsumexp import LOGSUMEXP
 from ...ops.loss import cross_entropy
-from ...ops.loss_op import CROSS_ENTROPY
+from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, softmax
 from ...shape import Shape, element_count, pad_shape, reduce_shape
 from ..rewriting import rewrite, used_once

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..._op import Expr
-from ...ops.windows_pooling import MAX_POOL
+from ...ops.windows.pooling import MAX_POOL
 from ..rewriting import Fired, transform
 from ..walk import topological
 

@@ -27,7 +27,7 @@ from ...ops.basics import (
 )
 from ...ops.basics.layout import reshape
 from ...ops.logsumexp import LOGSUMEXP, logsumexp
-from ...ops.loss_op import CROSS_ENTROPY
+from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
 from ..rewriting import rewrite, used_once
 from .matching import (

@@ -9,15 +9,15 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array, named_error
-from .._op import Expr, Op, Spec, is_dask
-from .._runtime import KERNELS
-from ..shape import Shape, ShapeError
-from ._arguments import accept
-from ._dtypes import BOOL, DType, compute_dtype, result_dtype
-from ._results import writable_target
-from ._rules import cached, check_broadcast, names_errors
-from .sampling import Place, check_chances, key_for
+from ..._arrays import Array, named_error
+from ..._op import Expr, Op, Spec, is_dask
+from ..._runtime import KERNELS
+from ...shape import Shape, ShapeError
+from .._arguments import accept
+from .._dtypes import BOOL, DType, compute_dtype, result_dtype
+from .._results import writable_target
+from .._rules import cached, check_broadcast, names_errors
+from .keys import Place, check_chances, key_for
 
 
 def _one_chance(function: str, p: Any) -> Any:

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from .._op import Op, Spec, defer
-from .._windows import Window, geometry, window_count
-from ..shape import Shape, ShapeError, at_least, is_symbolic, same_shape
-from ._arguments import accept
-from ._dtypes import DType, compute_dtype, result_dtype
-from ._rules import cached, names_errors
+from ..._op import Op, Spec, defer
+from ..._windows import Window, geometry, window_count
+from ...shape import Shape, ShapeError, at_least, is_symbolic, same_shape
+from .._arguments import accept
+from .._dtypes import DType, compute_dtype, result_dtype
+from .._rules import cached, names_errors
 
 Pair: TypeAlias = int | tuple[int, int] | list[int]
 _SIMPLE = frozenset({int, bool, type(None)})

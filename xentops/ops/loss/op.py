@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._op import Op, Spec
-from .._runtime import KERNELS
-from ._broadcast import sum_to_shape
-from ._dtypes import INT64
-from ._results import deliver, new_rows, writable_target
-from ._rules import describe
-from .loss_curvature import loss_pullback, spelled_out_loss
-from .loss_gradients import label_gradient, run_with_bias_gradient
-from .loss_rows import Rows
-from .loss_rules import (
+from ..._arrays import Array
+from ..._op import Op, Spec
+from ..._runtime import KERNELS
+from .._broadcast import sum_to_shape
+from .._dtypes import INT64
+from .._results import deliver, new_rows, writable_target
+from .._rules import describe
+from .curvature import loss_pullback, spelled_out_loss
+from .gradients import label_gradient, run_with_bias_gradient
+from .rows import Rows
+from .rules import (
     GRADIENTS,
     LossOptions,
     LossPlan,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeAlias
 
-from .._op import Spec
-from ..shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
-from ._arguments import integer_option, real_option, unwrapped
-from ._dtypes import INT64, DType, compute_dtype, result_dtype
-from ._rules import Described, cached, check_bias_and_where, names_errors
+from ..._op import Spec
+from ...shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
+from .._arguments import integer_option, real_option, unwrapped
+from .._dtypes import INT64, DType, compute_dtype, result_dtype
+from .._rules import Described, cached, check_bias_and_where, names_errors
 
 REDUCTIONS = ("none", "sum", "mean", "mean_nonzero")
 GRADIENTS = ("logits", "bias", "sample_weight", "labels")

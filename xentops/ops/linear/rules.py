@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._op import Spec
-from ..shape import Shape, ShapeError, same_shape
-from ._dtypes import FLOAT32, DType, result_dtype
-from ._rules import Described, cached, names_errors
-from .linear_rows import GATHER_COST
-from .loss_rules import LossOptions, LossPlan, loss_rule
+from ..._op import Spec
+from ...shape import Shape, ShapeError, same_shape
+from .._dtypes import FLOAT32, DType, result_dtype
+from .._rules import Described, cached, names_errors
+from ..loss.rules import LossOptions, LossPlan, loss_rule
+from .rows import GATHER_COST
 
 GRADIENTS = ("x", "w", "bias", "sample_weight")
 SMALL, TINY = 1 << 22, 1 << 14  # values in x, w and the logits together

@@ -13,15 +13,15 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array
-from .._runtime import KERNELS
-from ..shape import Shape
-from ._arguments import accept, accept_logits, accept_optional, accept_scale
-from ._dtypes import DType
-from ._lazy_scale import with_scale
-from ._rules import Described, cached
-from .loss_op import CROSS_ENTROPY, evaluate, function_name
-from .loss_rules import (
+from ..._arrays import Array
+from ..._runtime import KERNELS
+from ...shape import Shape
+from .._arguments import accept, accept_logits, accept_optional, accept_scale
+from .._dtypes import DType
+from .._lazy_scale import with_scale
+from .._rules import Described, cached
+from .op import CROSS_ENTROPY, evaluate, function_name
+from .rules import (
     AXIS,
     GRADIENTS,
     IGNORE_INDEX,

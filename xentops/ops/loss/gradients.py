@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._arrays import Array
-from .._runtime import KERNELS
-from ._broadcast import chunk_of, row_chunks, sum_to_shape
-from ._dtypes import FLOAT64
-from .loss_rows import Rows, times_unless_zero
+from ..._arrays import Array
+from ..._runtime import KERNELS
+from .._broadcast import chunk_of, row_chunks, sum_to_shape
+from .._dtypes import FLOAT64
+from .rows import Rows, times_unless_zero
 
 CHUNK = 1 << 18  # values held at once
 

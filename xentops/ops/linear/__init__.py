@@ -8,20 +8,27 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._arrays import Array
-from .._op import Op, Spec
-from ._arguments import ARRAY_OR_NONE, accept, accept_optional, accept_scale
-from ._dtypes import FLOAT32, FLOAT64, INT64
-from ._lazy_scale import with_scale
-from ._results import deliver, is_column_major
-from ._rules import describe
-from .linear_chunks import ChunkedRun, run_whole
-from .linear_rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
-from .loss import bare_call, group_gradients
-from .loss_curvature import loss_pullback, without_unseen
-from .loss_op import CROSS_ENTROPY
-from .loss_rows import Rows
-from .loss_rules import IGNORE_INDEX, SCALE, GivenOptions, LossOptions, gradient_names, loss_options
+from ..._arrays import Array
+from ..._op import Op, Spec
+from .._arguments import ARRAY_OR_NONE, accept, accept_optional, accept_scale
+from .._dtypes import FLOAT32, FLOAT64, INT64
+from .._lazy_scale import with_scale
+from .._results import deliver, is_column_major
+from .._rules import describe
+from ..loss import bare_call, group_gradients
+from ..loss.curvature import loss_pullback, without_unseen
+from ..loss.op import CROSS_ENTROPY
+from ..loss.rows import Rows
+from ..loss.rules import (
+    IGNORE_INDEX,
+    SCALE,
+    GivenOptions,
+    LossOptions,
+    gradient_names,
+    loss_options,
+)
+from .chunks import ChunkedRun, run_whole
+from .rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
 
 INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
 _FACTORS = ("x", "w")

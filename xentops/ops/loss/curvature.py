@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from .._op import Op, as_expr, defer_gradients, is_floating, variable
-from ..shape import Shape, reduce_shape
-from ._dtypes import compute_dtype, result_dtype
-from .logsumexp import logsumexp
-from .loss_rules import LossOptions
-from .softmax import log_softmax
+from ..._op import Op, as_expr, defer_gradients, is_floating, variable
+from ...shape import Shape, reduce_shape
+from .._dtypes import compute_dtype, result_dtype
+from ..logsumexp import logsumexp
+from ..softmax import log_softmax
+from .rules import LossOptions
 
 
 def loss_pullback(

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._arrays import Array
-from .._runtime import KERNELS
-from ._broadcast import chunk_of, sum_to_shape
-from ._dtypes import FLOAT64, INT64
-from .loss_rules import LossPlan
+from ..._arrays import Array
+from ..._runtime import KERNELS
+from .._broadcast import chunk_of, sum_to_shape
+from .._dtypes import FLOAT64, INT64
+from .rules import LossPlan
 
 
 def reject_labels(plan: LossPlan, labels: Array, origin: Any = 0) -> NoReturn:

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._array_methods import tracing
-from .._arrays import Array
-from .._op import Expr, Op, Spec, defer
-from ._dtypes import FLOAT32, FLOAT64
+from ..._array_methods import tracing
+from ..._arrays import Array
+from ..._op import Expr, Op, Spec, defer
+from .._dtypes import FLOAT32, FLOAT64
 
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None

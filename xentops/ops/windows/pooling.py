@@ -9,15 +9,15 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array
-from .._op import Op, Spec
-from .._runtime import KERNELS
-from .._windows import Window, pooling_window
-from ..shape import Shape, ShapeError, at_least
-from ._arguments import accept, sizes_of
-from ._dtypes import INT64, DType
-from ._rules import cached, names_errors
-from .windows_rules import (
+from ..._arrays import Array
+from ..._op import Op, Spec
+from ..._runtime import KERNELS
+from ..._windows import Window, pooling_window
+from ...shape import Shape, ShapeError, at_least
+from .._arguments import accept, sizes_of
+from .._dtypes import INT64, DType
+from .._rules import cached, names_errors
+from .rules import (
     Call,
     Pair,
     call_with_shape,

@@ -11,15 +11,15 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._array_methods import tracing
-from .._arrays import Array
-from .._op import Expr, Op, Spec
-from .._runtime import KERNELS
-from ..shape import Shape, is_symbolic
-from ._arguments import accept, sizes_of
-from ._dtypes import BOOL, DType, compute_dtype, result_dtype
-from ._rules import cached, check_broadcast, names_errors
-from .sampling import Place, check_chances, key_for, new_key
+from ..._array_methods import tracing
+from ..._arrays import Array
+from ..._op import Expr, Op, Spec
+from ..._runtime import KERNELS
+from ...shape import Shape, is_symbolic
+from .._arguments import accept, sizes_of
+from .._dtypes import BOOL, DType, compute_dtype, result_dtype
+from .._rules import cached, check_broadcast, names_errors
+from .keys import Place, check_chances, key_for, new_key
 
 
 @names_errors

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from ._broadcast import sum_to_shape
-from ._dtypes import FLOAT64
-from ._results import is_column_major
-from .linear_products import (
+from ..._arrays import Array
+from .._broadcast import sum_to_shape
+from .._dtypes import FLOAT64
+from .._results import is_column_major
+from ..loss.rows import Rows
+from .products import (
     Panel,
     Products,
     WeightGradient,
@@ -25,9 +26,8 @@ from .linear_products import (
     suits_blas,
     w_product,
 )
-from .linear_rows import Chunk, chunks, is_shared, split_rows
-from .linear_rules import LinearPlan
-from .loss_rows import Rows
+from .rows import Chunk, chunks, is_shared, split_rows
+from .rules import LinearPlan
 
 CHUNK_BYTES = 106 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
 SPARE_BYTES = 76 << 20  # the most of it that goes to summing a narrow gradient for w

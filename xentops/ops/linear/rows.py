@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._arrays import Array
-from ..shape import Shape
-from ._broadcast import sum_to_shape
-from .loss_rows import Rows
+from ..._arrays import Array
+from ...shape import Shape
+from .._broadcast import sum_to_shape
+from ..loss.rows import Rows
 
 # Rows by their positions in C order.
 RowSet: TypeAlias = range | Array

@@ -8,15 +8,15 @@ from typing import Any
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array
-from .._op import Op, Spec
-from .._runtime import KERNELS
-from .._windows import Window, patch_window
-from ..shape import Shape
-from ._arguments import accept, sizes_of
-from ._dtypes import DType
-from ._rules import cached, names_errors
-from .windows_rules import (
+from ..._arrays import Array
+from ..._op import Op, Spec
+from ..._runtime import KERNELS
+from ..._windows import Window, patch_window
+from ...shape import Shape
+from .._arguments import accept, sizes_of
+from .._dtypes import DType
+from .._rules import cached, names_errors
+from .rules import (
     Call,
     Pair,
     call_with_shape,
