@@ -9,6 +9,8 @@ from pathlib import Path
 import xentops
 
 SETTINGS = ("OMP_", "GOMP_", "KMP_", "MALLOC_", "XENTOPS_SIMD")
+# A sanitizer has its own allocator, which holds on to freed memory and needs a huge address space.
+SANITIZED = "ASAN_OPTIONS" in os.environ
 
 
 def run_python(code, check=True, **variables):

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 import sys
 
 import numpy as np
@@ -12,12 +11,11 @@ from numpy.testing import assert_array_equal
 
 import xentops as xo
 
-from .processes import run_python
+from .processes import SANITIZED, run_python
 from .strategies import DTYPES, generators, random_shape
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-# A sanitizer has its own allocator, and needs a huge address space.
-plain_allocator = pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="under a sanitizer")
+plain_allocator = pytest.mark.skipif(SANITIZED, reason="under a sanitizer")
 STATUS = """
         import numpy as np, xentops as xo
         def status(name):

@@ -8,6 +8,8 @@ import pytest
 
 import xentops as xo
 
+from .processes import SANITIZED
+
 
 def run(example, *arguments, **options):
     script = Path(__file__).parents[1] / "examples" / example
@@ -23,7 +25,8 @@ def test_sinkhorn_gives_scipys_plan():
 
 
 def test_training_from_files_on_a_cluster():
-    output = run("dask_out_of_core.py", "--gigabytes=0.05", "--steps=2")
+    room = ["--worker-megabytes=4000"] if SANITIZED else []
+    output = run("dask_out_of_core.py", "--gigabytes=0.05", "--steps=2", *room)
     first, second = map(float, re.findall(r"loss ([\d.]+)", output))
     assert first == 4.6052  # log(100)
     assert second < 3
