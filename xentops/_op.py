@@ -12,6 +12,7 @@ import numpy as np
 from ._array_methods import ArrayMethods, tracing
 from ._arrays import Array, as_array, named_error
 from ._origins import Origin, current_origin
+from ._snapshots import snapshot
 from .shape import Check, Shape, Symbolic, is_symbolic, pending_checks
 
 
@@ -238,7 +239,7 @@ def structural_op(name: str, pullback: Callable[..., Sequence[Any]] | None = Non
 
 PLACEHOLDER = structural_op("placeholder")  # an argument, with the param `name`
 LAZY = structural_op("lazy")  # the param `array`, read anew at every evaluation
-CONSTANT = structural_op("constant")  # the param `array`, which is taken not to change
+CONSTANT = structural_op("constant")  # the param `array`, which never changes
 RESULT = structural_op("result")  # the result at `position` of a node that has several
 # Its first input, as something to differentiate by. No rewrite looks through it or merges it.
 VARIABLE = structural_op("variable", lambda inputs, y, g, wanted: [g, None][: len(inputs)])
@@ -263,8 +264,6 @@ def is_floating(dtype: np.dtype[Any]) -> bool:
 
 
 _NO_SPEC = Spec((), np.dtype(object))
-# Constants up to this size are copied, compared by value and folded. Larger ones are data sets.
-SMALL_BYTES = 1 << 18
 
 
 def array_spec(array: Any) -> Spec:
@@ -287,31 +286,9 @@ def as_expr(value: Any) -> Expr:
         node = np.stack([as_expr(item) for item in value])
     else:
         array = held_array("operand", value)
-        small = array.nbytes <= SMALL_BYTES
-        params = {"array": array.copy("K")} if small else {"array": array, "sample": _sample(array)}
-        node = Expr(CONSTANT, (), params, array_spec(array))
+        node = Expr(CONSTANT, (), {"array": snapshot(array)}, array_spec(array))
     node.weak = is_weak(value)
     return node
-
-
-# Fractions spread by the golden ratio, so that no row length lines them up in one column.
-_SAMPLED = np.arange(256) * (5**0.5 - 1) / 2 % 1
-
-
-def _sample(array: Array) -> bytes:
-    return array.flat[(_SAMPLED * array.size).astype(np.intp)].tobytes()
-
-
-def check_unchanged(constant: Expr) -> None:
-    """Refuse a large constant that was visibly overwritten, as a reused buffer is."""
-    params = constant.params
-    if "sample" in params and params["sample"] != _sample(params["array"]):
-        error = ValueError(
-            f"an array of shape {constant.shape} was changed after a lazy value used it; use a "
-            ".copy() of it to keep the old numbers, or xentops.lazy of it to read the new ones"
-        )
-        constant.origin.blame(error)
-        raise error
 
 
 def holds_lazy(value: object) -> bool:

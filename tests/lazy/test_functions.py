@@ -244,21 +244,6 @@ def test_control_characters_stay_out_of_dot():
     assert source.replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize("wrap", [xo.jit, xo.value_and_grad])
-def test_a_buffer_that_is_refilled_while_tracing(wrap):
-    def total(w, size, keep):
-        buffer, found = np.zeros(size), 0
-        for i in range(3):
-            buffer[:] = i
-            found = found + (w * keep(buffer)).sum()
-        return found
-
-    assert np.all(np.equal(wrap(lambda w: total(w, 4, np.asarray))(1.0), 12))
-    assert np.all(np.equal(wrap(lambda w: total(w, 40_000, np.copy))(1.0), 120_000))
-    with pytest.raises(ValueError, match="was changed"):
-        wrap(lambda w: total(w, 40_000, np.asarray))(1.0)
-
-
 def test_expressions_travel_to_other_processes():
     x, w = xo.placeholder("x", ("n",)), xo.lazy(np.zeros(2))
     cost = np.log(np.exp(x + w).sum()) + np.sin(w).sum()

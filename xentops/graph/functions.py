@@ -19,7 +19,6 @@ from .._op import (
     Spec,
     array_spec,
     as_expr,
-    check_unchanged,
     defer,
     held_array,
 )
@@ -142,7 +141,6 @@ def evaluate(outputs: Sequence[Expr], outline: trees.Outline, values: Mapping[st
         if op is CONSTANT and not node.ndim and not node.dtype.hasobject:
             structure.append(array_key(node))
         elif op is CONSTANT or op is LAZY or op is PLACEHOLDER:
-            check_unchanged(node)
             group = groups.setdefault((id(node),) if op is PLACEHOLDER else array_key(node), [])
             group.append(node)
             structure.append((node.spec, number[group[0]]))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, check_unchanged, defer, variable
+from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, defer, variable
 from .._origins import inheriting
 from ..shape import ShapeError, is_symbolic, substitute
 from . import rules, trees
@@ -72,7 +72,6 @@ def bind(
     new: dict[Any, Any] = {None: None}
     memo: dict[Any, Any] = {}
     for node in nodes:
-        check_unchanged(node)
         inputs = tuple([new[x] for x in node.inputs])
         if node in given:
             copy = given[node]

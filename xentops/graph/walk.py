@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from .._op import CONSTANT, SMALL_BYTES, Expr
+from .._op import CONSTANT, Expr
+from .._snapshots import SMALL_BYTES
 
 _depth = attrgetter("depth")
 

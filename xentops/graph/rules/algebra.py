@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._op import CONSTANT, SMALL_BYTES, VARIABLE, Expr, Spec, as_expr, defer, is_floating
+from ..._op import CONSTANT, VARIABLE, Expr, Spec, as_expr, defer, is_floating
+from ..._snapshots import SMALL_BYTES
 from ...ops.basics import (
     ADD,
     ARANGE,
