@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
@@ -16,11 +18,21 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 # True while a user's function runs on lazy values on behalf of jit or grad.
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
+
+class _Handlers(dict[Any, Callable[..., Any]]):
+    def __missing__(self, function: Any) -> Callable[..., Any]:
+        # An unpickled node, or one made from a named size, can come before the lazy layer loads.
+        importlib.import_module("xentops.graph")
+        if function not in self:
+            raise unsupported(f"{function.__module__}.{function.__name__}")
+        return self[function]
+
+
 # Keyed by NumPy's functions, and by name for what NumPy has no function for.
-HANDLERS: dict[Any, Callable[..., Any]] = {}
+HANDLERS = _Handlers()
 
 
-def call_traced(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_traced(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `f`, refusing to evaluate any lazy value meanwhile."""
     token = tracing.set(True)
     try:
@@ -51,20 +63,16 @@ def _method(function: Any) -> Callable[..., Any]:
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: HANDLERS["operator"](ufunc, *operands)
+    return lambda *operands: HANDLERS["operator"](ufunc, operands)
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _operator(ufunc), lambda right, left: HANDLERS["operator"](ufunc, left, right)
+    return _operator(ufunc), lambda right, left: HANDLERS["operator"](ufunc, (left, right))
 
 
 def unsupported(name: str) -> TypeError:
     """Return the error for a piece of NumPy that lazy values do not take."""
     return TypeError(f"{name} is not supported on lazy values; wrap it with xentops.custom_op")
-
-
-class _MissingMethod(TypeError, AttributeError):
-    """An ndarray attribute that lazy values lack; `hasattr` needs an AttributeError."""
 
 
 class ArrayMethods:
@@ -157,14 +165,7 @@ class ArrayMethods:
         return HANDLERS["ufunc" if method == "__call__" else method](ufunc, *inputs, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in HANDLERS:
-            raise unsupported(f"{function.__module__}.{function.__name__}")
         return HANDLERS[function](*args, **kwargs)
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise _MissingMethod(*unsupported(f"ndarray.{name}").args)
-        raise AttributeError(f"a lazy value has no attribute {name!r}")
 
     def __len__(self) -> int:
         if not self.shape:
@@ -207,3 +208,17 @@ class ArrayMethods:
             "a lazy value cannot be a size, an axis or a Python index; "
             "take sizes from .shape, or close over the number"
         )
+
+
+class _MissingAttribute(TypeError, AttributeError):
+    """An ndarray attribute that lazy values lack; `hasattr` needs an AttributeError."""
+
+
+def _refuse(name: str, _value: object) -> NoReturn:
+    raise _MissingAttribute(*unsupported(f"ndarray.{name}").args)
+
+
+# Properties, since a `__getattr__` would slow down every attribute of every node.
+for _name in set(dir(np.ndarray)) - set(dir(ArrayMethods)):
+    if not _name.startswith("_"):
+        setattr(ArrayMethods, _name, property(functools.partial(_refuse, _name)))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._array_methods import ArrayMethods, tracing
+from ._array_methods import HANDLERS, ArrayMethods, tracing
 from ._arrays import Array, as_array, named_error
-from ._origins import Origin, current_origin
+from ._origins import NOWHERE, Origin, current_origin
 from ._snapshots import snapshot
 from .shape import Check, Shape, Symbolic, is_symbolic, pending_checks
 
@@ -185,51 +185,75 @@ class Expr(ArrayMethods):
         self.origin = origin or current_origin()
         self.checks = checks
         self.weak = False
-        self.depth: int = 1
+        depth = 0
         for x in inputs:
-            if x is not None and x.depth >= self.depth:
-                self.depth = x.depth + 1
+            if x is not None and x.depth > depth:
+                depth = x.depth
+        self.depth: int = depth + 1
 
     def with_inputs(self, inputs: tuple[Any, ...]) -> Expr:
         """Return this node on other inputs of the same shapes and dtypes."""
         return Expr(self.op, inputs, self.params, self.spec, self.origin, self.checks)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        result = super().__array_function__(function, types, args, kwargs)
+        result = HANDLERS[function](*args, **kwargs)
         # What only borrows our shape, as zeros_like does, must still lead `eval` to its sizes.
-        if type(result) is Expr and is_symbolic(result.shape):
-            return variable(result, self) if function.__name__ in _BORROWERS else result
+        if function.__name__ in _BORROWERS and is_symbolic(result.shape):
+            return variable(result, self)
         return result
 
     def __repr__(self) -> str:
         return f"<Expr {self.params.get('name', self.op.name)}: {self.dtype} {self.shape}>"
 
 
+# What the shape rules have answered. `grad` builds the same nodes again on every call.
+_inferred: dict[tuple[Any, ...], tuple[Any, tuple[Check, ...]]] = {}
+_MOST_INFERRED = 4096
+
+
 def defer(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
     """Build the node, or the tuple of nodes, for a call of `op`."""
-    nodes = tuple([x if x is None or type(x) is Expr else as_expr(x) for x in inputs])
-    origin = current_origin()
+    nodes = []
+    question: list[Any] = [op, *params.items()] if params else [op]
+    for x in inputs:
+        if x is None:
+            question.append(None)
+        else:
+            x = x if type(x) is Expr else as_expr(x)
+            question.append(x.spec)
+        nodes.append(x)
+    answer = _inferred.get(key := tuple(question))
+    if answer is None:
+        answer = _infer(op, nodes, params)
+        if len(_inferred) >= _MOST_INFERRED:
+            _inferred.clear()
+        if not op.opaque:
+            _inferred[key] = answer
+    spec, checks = answer
+    node = Expr(op, tuple(nodes), params, spec, current_origin(), checks)
+    return node if type(spec) is Spec else results(node)
+
+
+def _infer(op: Op, nodes: Sequence[Any], params: dict[str, Any]) -> tuple[Any, tuple[Check, ...]]:
     checks: list[Check] = []
     token = pending_checks.set(checks)
     try:
-        spec = op.infer(*nodes, **params)
+        return op.infer(*nodes, **params), tuple(checks)
     except (TypeError, ValueError, IndexError) as error:
         if len(error.args) == 1 and not str(error).startswith(op.name):
             error.args = (f"{op.name}: {error}",)
-        origin.blame(error)
+        current_origin().blame(error)
         raise
     finally:
         pending_checks.reset(token)
-    node = Expr(op, nodes, params, spec, origin, tuple(checks))
-    return node if type(spec) is Spec else results(node)
 
 
 def results(node: Expr) -> tuple[Expr, ...]:
     """Return a node for each result of an op that has several."""
-    return tuple(
-        Expr(RESULT, (node,), {"position": i}, spec, node.origin)
-        for i, spec in enumerate(node.spec)
-    )
+    found: list[Expr] = []
+    for spec in node.spec:
+        found.append(Expr(RESULT, (node,), {"position": len(found)}, spec, node.origin))
+    return tuple(found)
 
 
 def structural_op(name: str, pullback: Callable[..., Sequence[Any]] | None = None) -> Op:
@@ -250,7 +274,7 @@ SIZE = Op("size", (), lambda size: Spec((), np.dtype(np.intp)), lambda size: np.
 
 def variable(x: Expr, *sized_by: Expr) -> Expr:
     """Return `x` as a node of its own, keeping a node that binds its sizes within reach."""
-    return Expr(VARIABLE, (x, *sized_by), {}, x.spec, x.origin)
+    return Expr(VARIABLE, (x, *sized_by), {}, x.spec)
 
 
 def defer_gradients(cost: Expr, wrt: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -268,7 +292,8 @@ _NO_SPEC = Spec((), np.dtype(object))
 
 def array_spec(array: Any) -> Spec:
     """Return an array's spec, in native byte order as every computed result is."""
-    return Spec(array.shape, array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+    dtype = array.dtype
+    return tuple.__new__(Spec, (array.shape, dtype if dtype.isnative else dtype.newbyteorder()))
 
 
 def is_weak(value: object) -> bool:
@@ -280,22 +305,33 @@ def as_expr(value: Any) -> Expr:
     """Return an operand as a node."""
     if type(value) is Expr:
         return value
+    if type(value) is np.ndarray:
+        return constant(snapshot(value))
+    if isinstance(value, (list, tuple)) and holds_lazy(value):
+        return np.stack([as_expr(item) for item in value])  # type: ignore[return-value]
     if type(value) is Symbolic:
         node = defer(SIZE, (), {"size": value})
-    elif isinstance(value, (list, tuple)) and holds_lazy(value):
-        node = np.stack([as_expr(item) for item in value])
     else:
-        array = held_array("operand", value)
-        node = Expr(CONSTANT, (), {"array": snapshot(array)}, array_spec(array))
+        node = constant(snapshot(held_array("operand", value)))
     node.weak = is_weak(value)
     return node
 
 
-def holds_lazy(value: object) -> bool:
-    """Tell whether `value` is, or nests, a lazy value or a named size."""
-    if isinstance(value, (list, tuple, dict)):
-        return any(map(holds_lazy, value.values() if isinstance(value, dict) else value))
-    return type(value) in (Expr, Symbolic)
+def constant(array: Array) -> Expr:
+    """Return a node for an array that nobody will write to."""
+    return Expr(CONSTANT, (), {"array": array}, array_spec(array), NOWHERE)
+
+
+def holds_lazy(values: Iterable[Any]) -> bool:
+    """Tell whether any of `values` is, or nests, a lazy value or a named size."""
+    for value in values:
+        if type(value) is Expr or type(value) is Symbolic:
+            return True
+        if isinstance(value, (list, tuple, dict)) and holds_lazy(
+            value.values() if isinstance(value, dict) else value
+        ):
+            return True
+    return False
 
 
 Symbolic.as_value = as_expr

@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ class Origin(NamedTuple):
             error.add_note(where)
 
 
+NOWHERE = Origin(-1, "", 0)  # of a leaf that no error can be about
 _inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
 _serials = itertools.count()
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
@@ -54,7 +55,7 @@ def current_origin() -> Origin:
     """Find the innermost line outside xentops and NumPy."""
     if origin := _inherited_origin.get():
         return origin
-    frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_LIBRARIES) and frame.f_back:
+    frame: Any = sys._getframe(2)
+    while (file := frame.f_code.co_filename).startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
-    return Origin(next(_serials), frame.f_code.co_filename, frame.f_lineno)
+    return tuple.__new__(Origin, (next(_serials), file, frame.f_lineno))  # at half Origin()'s cost

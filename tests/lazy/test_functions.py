@@ -16,7 +16,7 @@ import pytest
 
 import xentops as xo
 from xentops._op import Op, Spec
-from xentops.graph import functions, plans
+from xentops.graph import plans, structure
 
 from .helpers import assert_gradients, assert_same, normal
 
@@ -128,7 +128,7 @@ def test_jit_traces_once_per_shape_and_dtype():
 
 def test_grad_sees_closures_change_and_reuses_its_plan(monkeypatch):
     made = []
-    monkeypatch.setattr(functions, "make_plan", lambda *a: made.append(1) or plans.make_plan(*a))
+    monkeypatch.setattr(structure, "make_plan", lambda *a: made.append(1) or plans.make_plan(*a))
     gradient = xo.grad(lambda x: (x * data).sum() * factor)
     for data, factor in (normal(5), 2), (normal(5, seed=1), 2), (normal(5), 3):
         assert_same(gradient(np.ones(5)), data * factor)
@@ -156,7 +156,7 @@ def test_caches_keep_no_array_alive(size):
 def test_caches_are_bounded():
     for n in range(plans.PlanCache.LIMIT + 5):
         assert xo.lazy(np.ones(n)).sum().eval() == n
-    assert len(functions._by_structure) == plans.PlanCache.LIMIT
+    assert len(structure._plans) == plans.PlanCache.LIMIT
 
 
 def test_threads_share_a_jitted_function():

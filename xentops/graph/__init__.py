@@ -3,7 +3,8 @@
 from .._op import Expr
 from ..ops.custom import custom_op
 from .autodiff import gradients
-from .functions import function, lazy, placeholder
+from .functions import function
+from .leaves import lazy, placeholder
 from .report import explain
 from .tracing import grad, jit, value_and_grad
 

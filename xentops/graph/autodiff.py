@@ -70,7 +70,7 @@ def checked_gradients(caller: str, cost: Expr, wrt: Sequence[Expr]) -> tuple[Exp
 
 def differentiate(outputs: Sequence[Expr]) -> list[Expr]:
     """Replace every gradient mark by its backward pass, inner ones first."""
-    return call_traced(transform, outputs, lambda op: [_backward] * (op is GRADIENT), [])
+    return call_traced(transform, (outputs, lambda op: [_backward] * (op is GRADIENT), []), {})
 
 
 def _dependents(cost: Expr, wrt: Sequence[Expr]) -> dict[Expr, None]:

@@ -11,7 +11,8 @@ from .._op import CONSTANT, PLACEHOLDER, RESULT, Expr, Spec, as_expr
 from .._origins import Origin
 from ..shape import Size, Slice, substitute
 from . import trees
-from .functions import Function, bind_sizes
+from .functions import Function
+from .leaves import bind_sizes
 from .memory import Schedule
 from .plans import bind, optimize
 from .rewriting import Fired
@@ -156,7 +157,7 @@ def _call(node: Expr, inputs: list[str]) -> str:
     for key, value in node.params.items():
         if defaults := getattr(value, "_field_defaults", None):
             params |= {k: v for k, v in value._asdict().items() if v != defaults.get(k, ...)}
-        elif key not in ("array", "sample", "dtype", "shape"):
+        elif key not in ("array", "dtype", "shape"):
             params[key] = value
     options = [f"{key}={_text(value)}" for key, value in params.items()]
     return f"{node.op.name}({', '.join(inputs + options)})"

@@ -11,10 +11,11 @@ import numpy as np
 from .. import _array_methods  # by module, so that cloudpickle does not meet its ContextVar
 from .._array_methods import call_traced
 from .._op import PLACEHOLDER, Expr, array_spec, as_expr, holds_lazy, variable
+from .._origins import NOWHERE
 from . import trees
 from .autodiff import checked_gradients
-from .functions import evaluate, lazy
 from .plans import PlanCache, make_plan
+from .structure import Structure
 
 _Function = Callable[..., Any]
 
@@ -35,7 +36,7 @@ def trace(
 
     outputs: list[Any] = []
     args, kwargs = trees.unflatten(arguments, stand_in)
-    outline = trees.flatten(call_traced(f, *args, **kwargs), outputs)
+    outline = trees.flatten(call_traced(f, args, kwargs), outputs)
     return parameters, [as_expr(x) for x in outputs], outline
 
 
@@ -121,40 +122,58 @@ def _check_callable(caller: str, f: object) -> None:
 def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> _Function:
     _check_callable(caller, f)
     several = isinstance(argnums, (tuple, list, range))
-    numbers: Any = argnums if several else [argnums]
+    numbers: Any = tuple(argnums) if several else (argnums,)  # type: ignore[arg-type]
     if not all(isinstance(i, (int, np.integer)) for i in numbers):
         raise TypeError(f"{caller}: argnums must be an int or a tuple of ints, got {argnums!r}")
 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        if not all(-len(args) <= i < len(args) for i in numbers):
-            raise TypeError(
-                f"{caller}: argnums is {argnums}, but the call has {len(args)} positional arguments"
-            )
-        chosen = dict.fromkeys(i % len(args) for i in numbers)
+        # Inside another trace, or on lazy values, the gradients only join the graph.
+        nested = _array_methods.tracing.get() or holds_lazy(args) or holds_lazy(kwargs.values())
         leaves: list[Any] = []
-        outline = trees.flatten([args[i] for i in chosen], leaves)
-        remaining, wrt = iter(leaves), []
+        wrt: list[Expr] = []
 
         def stand_in(outline: trees.Outline) -> Expr:
-            x = lazy(next(remaining))
-            wrt.append(variable(x.astype(np.float64) if x.dtype.kind in "biu" else x))
-            wrt[-1].weak = x.weak or outline[0] == trees.NUMBER
-            return wrt[-1]
+            x = leaves[len(wrt)]
+            weak = x.weak if type(x) is Expr else outline[0] == trees.NUMBER
+            if x.dtype.kind in "biu":
+                x = leaves[len(wrt)] = x.astype(np.float64)
+            if nested:
+                node = variable(as_expr(x))
+            else:
+                node = Expr(PLACEHOLDER, (), {"name": "argument of grad"}, array_spec(x), NOWHERE)
+            node.weak = weak
+            wrt.append(node)
+            return node
 
-        traced = dict(zip(chosen, trees.unflatten(outline, stand_in), strict=True))
-        cost = call_traced(f, *[traced.get(i, a) for i, a in enumerate(args)], **kwargs)
-        if not isinstance(cost, (Expr, float, np.ndarray, np.generic)):
-            raise TypeError(f"{caller}: f must return a float scalar, got {type(cost).__name__}")
-        cost = as_expr(cost)
-        found = trees.refill(outline, checked_gradients(caller, cost, wrt))
-        by_position = dict(zip(chosen, found, strict=True))
-        result: Any = tuple(by_position[i % len(args)] for i in numbers)
-        result = result if several else result[0]
-        result = result if caller == "grad" else (cost, result)
-        if _array_methods.tracing.get() or holds_lazy((*args, *kwargs.values())):
-            return result
-        outputs: list[Expr] = []
-        return evaluate(outputs, trees.flatten(result, outputs), {})
+        traced, count = [*args], len(args)
+        outlines: dict[int, trees.Outline] = {}
+        for i in numbers:
+            if not -count <= i < count:
+                raise TypeError(
+                    f"{caller}: argnums is {argnums}, but the call has {count} positional arguments"
+                )
+            if i % count not in outlines:
+                outlines[i % count] = outline = trees.flatten(args[i], leaves)
+                traced[i] = trees.unflatten(outline, stand_in)
+        cost = call_traced(f, traced, kwargs)
+        if type(cost) is not Expr:
+            if not isinstance(cost, (float, np.ndarray, np.generic)):
+                raise TypeError(
+                    f"{caller}: f must return a float scalar, got {type(cost).__name__}"
+                )
+            cost = as_expr(cost)
+
+        def results() -> Any:
+            found = iter(checked_gradients(caller, cost, wrt))
+            by_position = {i: trees.refill(outline, found) for i, outline in outlines.items()}
+            gradients = tuple(by_position[i % count] for i in numbers)
+            gradient = gradients if several else gradients[0]
+            return gradient if caller == "grad" else (cost, gradient)
+
+        if nested:
+            return results()
+        variant = caller, several, numbers, count, *outlines.values()
+        return Structure(cost, wrt).run(results, variant, leaves, {})
 
     return differentiated

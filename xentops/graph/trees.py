@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,7 +82,7 @@ def assemble(kind: Any, keys: Sequence[Any] | None, children: Sequence[Any]) -> 
     return tuple(children) if issubclass(kind, tuple) else list(children)
 
 
-def refill(outline: Outline, leaves: Sequence[Any]) -> Any:
+def refill(outline: Outline, leaves: Iterable[Any]) -> Any:
     """Build the tree again with other leaves."""
     remaining = iter(leaves)
     return unflatten(outline, lambda _: next(remaining))

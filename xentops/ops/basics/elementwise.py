@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,11 +10,11 @@ import numpy as np
 
 from ..._array_methods import HANDLERS, handles, newer
 from ..._arrays import Array
-from ..._op import Expr, Op, Spec, as_expr, defer, is_weak
+from ..._op import Expr, Op, Spec, as_expr, constant, defer, is_weak
 from ...shape import Symbolic, broadcast_shapes
 from .derivatives import GRADIENTS
 
-_COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+_COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 _PYTHON_TYPES = {"i": int, "f": float, "c": complex}
 _BLOCK_BYTES = 1 << 17
 _UFUNC_OPS: dict[np.ufunc, Op] = {}
@@ -28,6 +29,8 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
     """Return the one op that applies an elementwise `ufunc`."""
     if ufunc in _UFUNC_OPS:
         return _UFUNC_OPS[ufunc]
+    if ufunc.signature or ufunc.nout != 1:
+        raise TypeError(f"{ufunc.__name__} is not supported on lazy values")
 
     def infer(*inputs: Expr) -> Spec:
         dtype = _loop_dtypes(ufunc, *[x.dtype for x in inputs])[-1]
@@ -69,29 +72,33 @@ def _promotion_type(operand: Any) -> Any:
 
 @handles("ufunc")
 def apply_ufunc(ufunc: np.ufunc, *values: Any, dtype: Any = None, **unsupported: Any) -> Expr:
-    """Build a ufunc's node. Python numbers get their dtype here, so no op needs to know of them."""
+    """Build the node for a call of a ufunc."""
     if unsupported:
         raise TypeError(f"{ufunc.__name__}: lazy values do not support {', '.join(unsupported)}=")
     if dtype is not None:
         values = tuple(astype(value, dtype, casting="same_kind") for value in values)
-    if ufunc in HANDLERS:
-        return HANDLERS[ufunc](*values)
-    if ufunc.signature or ufunc.nout != 1:
-        raise TypeError(f"{ufunc.__name__} is not supported on lazy values")
-    operands = [_operand(value) for value in values]
-    if any(map(is_weak, operands)):
-        dtypes = _loop_dtypes(ufunc, *map(_promotion_type, operands))
-        for i, operand in enumerate(operands):
-            # An integer that the other side's dtype cannot hold still compares exactly.
-            if is_weak(operand) and not (ufunc in _COMPARISONS and dtypes[i].kind in "iu"):
-                operands[i] = astype(operand, dtypes[i])
-    return defer(ufunc_op(ufunc), operands, {})
+    node = _apply_operator(ufunc, values)
+    node.weak = False  # unlike an operator, a ufunc makes a NumPy scalar of Python numbers
+    return node
 
 
 @handles("operator")
-def _apply_operator(ufunc: np.ufunc, *values: Any) -> Expr:
-    node = apply_ufunc(ufunc, *values)
-    node.weak = all(map(is_weak, values)) and node.dtype.kind in _PYTHON_TYPES
+def _apply_operator(ufunc: np.ufunc, values: Sequence[Any]) -> Expr:
+    """Python numbers get their dtype here, so no op needs to know of them."""
+    if ufunc in HANDLERS:
+        return HANDLERS[ufunc](*values)
+    op = ufunc_op(ufunc)
+    weak = list(map(is_weak, values))
+    if True not in weak:
+        return defer(op, values, {})
+    operands = list(map(_operand, values))
+    dtypes = _loop_dtypes(ufunc, *map(_promotion_type, operands))
+    for i, operand in enumerate(operands):
+        # An integer that the other side's dtype cannot hold still compares exactly.
+        if weak[i] and not (ufunc in _COMPARISONS and dtypes[i].kind in "iu"):
+            operands[i] = astype(operand, dtypes[i])
+    node = defer(op, operands, {})
+    node.weak = False not in weak and node.dtype.kind in _PYTHON_TYPES
     return node
 
 
@@ -114,7 +121,7 @@ def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) ->
     """Return `x` as a node of exactly this dtype."""
     dtype = np.dtype(dtype)
     if type(x) in (int, float, complex):
-        return as_expr(np.array(x, dtype))
+        return constant(np.array(x, dtype))
     x = as_expr(x)
     if x.dtype == dtype and not x.weak:
         return x
