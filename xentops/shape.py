@@ -104,6 +104,8 @@ def normalize_axes(axis: Axis, ndim: int) -> tuple[int, ...]:
     """Return `axis` as sorted, non-negative axes; None means all of them."""
     if axis is None:
         return tuple(range(ndim))
+    if type(axis) is int and -ndim <= axis < ndim:
+        return (axis % ndim,)
     given = axis if isinstance(axis, (tuple, list)) else (axis,)
     if any(isinstance(a, bool) or not hasattr(a, "__index__") for a in given):
         raise TypeError(f"axis must be an int, a tuple of ints or None, got {axis!r}")

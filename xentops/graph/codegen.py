@@ -1,4 +1,4 @@
-"""Turn a schedule into one straight-line Python function.
+"""Turn a schedule into straight-line Python.
 
 The source holds only names made here and the ops' param names. Every value, users' names and keys
 included, is passed by reference through the function's globals.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -16,31 +17,42 @@ from .._op import Expr, Spec
 from . import trees
 from .memory import Schedule, Step
 
+# Python's compiler takes 6 KB for each line that it holds at once, and slows down as they add up.
+_MOST_LINES = 1000
+
 
 def generate(
     schedule: Schedule, parameters: Sequence[Expr], outline: trees.Outline
 ) -> Callable[..., Any]:
     """Return a function from the parameters' arrays to the outputs, nested as in `outline`."""
     writer = _Writer(parameters)
-    body = [writer.step(step) for step in schedule.steps]
-    body.append(f"return {writer.result(schedule, outline)}")
+    names, scope = [writer.name(x) for x in parameters], writer.globals
+    lines = [writer.step(step) for step in schedule.steps]
     origins = [step.node.origin for step in schedule.steps]
+    result = writer.result(schedule, outline)
 
-    def blame(error: Any) -> None:
-        step = error.__traceback__.tb_lineno - 3  # the body starts on the third line
-        if step < len(origins):
-            origins[step].blame(error)
+    def compiled(header: str, start: int, footer: str) -> CodeType:
+        def blame(error: Any) -> None:
+            origins[start + error.__traceback__.tb_lineno - 3].blame(error)  # steps start on line 3
 
-    lines = [
-        f"def plan({', '.join(map(writer.name, parameters))}):",
-        " try:",
-        *(f"  {line}" for line in body),
-        " except Exception as error:",
-        f"  {writer.refer(blame)}(error)",
-        "  raise",
-    ]
-    exec(compile("\n".join(lines), "<xentops plan>", "exec"), writer.globals)
-    return writer.globals.pop("plan")  # left there, it would form a cycle that holds constants
+        steps = "\n  ".join(lines[start : start + _MOST_LINES]) or "pass"
+        handler = f"except Exception as error:\n  {writer.refer(blame)}(error)\n  raise"
+        source = f"{header}\n try:\n  {steps}\n {handler}\n {footer}"
+        return compile(source, "<xentops plan>", "exec")
+
+    if len(lines) <= _MOST_LINES:
+        exec(compiled(f"def plan({', '.join(names)}):", 0, f"return {result}"), scope)
+        return scope.pop("plan")  # left there, it would form a cycle that holds constants
+    pieces = [compiled("if True:", start, "") for start in range(0, len(lines), _MOST_LINES)]
+    pieces.append(compile(f"result = {result}", "<xentops plan>", "exec"))
+
+    def plan(*arrays: Any) -> Any:
+        values = dict(zip(names, arrays, strict=True))
+        for piece in pieces:
+            exec(piece, scope, values)
+        return values["result"]
+
+    return plan
 
 
 class _Writer:
@@ -52,8 +64,9 @@ class _Writer:
         self._free: list[str] = []
 
     def refer(self, value: Any) -> str:
-        name = self._global_names.setdefault(id(value), f"g{len(self._global_names)}")
-        self.globals[name] = value
+        if (name := self._global_names.get(id(value))) is None:
+            name = self._global_names[id(value)] = f"g{len(self._global_names)}"
+            self.globals[name] = value
         return name
 
     def name(self, x: Expr) -> str:

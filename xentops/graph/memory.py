@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._op import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr, Spec
@@ -58,8 +59,8 @@ class Schedule:
 
         self.steps = []
         for i, (node, values) in enumerate(made.items()):
-            read = dict.fromkeys(x for x in node.inputs if x is not None and x.op not in LEAVES)
-            dead = [x for x in read if last_read[x] == i]
+            read = dict.fromkeys(node.inputs)
+            dead = [x for x in read if last_read.get(x) == i and x.op not in LEAVES]
             self.steps.append(Step(node, values, self._overwritable(node, i), dead))
 
         handed_out = set(self._lent)
@@ -86,14 +87,16 @@ class Schedule:
         if type(spec) is not Spec:
             position = op.out_result(**node.params) if op.out_result else None
             spec = None if position is None else spec[position]
-        for x in [node.inputs[i] for i in op.in_place]:
-            if x not in self._whole or not x.ndim or spec is None or x.spec != spec:
+        for position in op.in_place:
+            x = node.inputs[position]
+            if x not in self._whole or self._freed_at[buffer := self._buffer[x]] != now:
                 continue
-            buffer = self._buffer[x]
-            if self._freed_at[buffer] != now or buffer in self._lent:
+            if not x.shape or x.spec != spec or buffer in self._lent:
                 continue
-            sharing = [(i, y) for i, y in enumerate(node.inputs) if self._buffer.get(y) is buffer]
-            if all(y is x and i in op.in_place for i, y in sharing):
+            for i, y in enumerate(node.inputs):
+                if self._buffer.get(y) is buffer and not (y is x and i in op.in_place):
+                    break
+            else:
                 return x
         return None
 
@@ -108,12 +111,15 @@ class Schedule:
         live: Any = 0
         totals = []
         for i, (node, made, out, _) in enumerate(self.steps):
+            total = live if out is None else live - _bytes(out.spec)
             specs = [node.spec] if type(node.spec) is Spec else node.spec
-            new = [x is None or self._buffer.get(x) is x or node.op.opaque for x in made]
-            total = live + sum(_bytes(spec) for spec, own in zip(specs, new, strict=True) if own)
-            totals.append(total if out is None else total - _bytes(out.spec))
-            live += sum(_bytes(x.spec) for x in made if x is not None and x in self._freed_at)
-            live -= freed[i]
+            for x, spec in zip(made, specs, strict=True):
+                if x is None or self._buffer.get(x) is x or node.op.opaque:
+                    total += _bytes(spec)
+                if x in self._freed_at:
+                    live += _bytes(spec)
+            totals.append(total)
+            live -= freed.get(i, 0)
         copies = zip(self.outputs, self.copied, strict=True)
         totals.append(live + sum(_bytes(x.spec) for x, copied in copies if copied))
         if not is_symbolic(tuple(totals)):
@@ -123,5 +129,6 @@ class Schedule:
         return max(totals, key=lambda total: substitute(total, large, memo))
 
 
+@lru_cache(maxsize=256)
 def _bytes(spec: Spec) -> Any:
     return element_count(spec.shape) * spec.dtype.itemsize

@@ -12,11 +12,13 @@ import numpy as np
 from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, defer, variable
 from .._origins import inheriting
 from ..shape import ShapeError, is_symbolic, substitute
-from . import rules, trees
+from . import trees
 from .autodiff import differentiate
 from .codegen import generate
 from .memory import Schedule
 from .rewriting import Fired, run_stage, transform
+from .rules.algebra import drop_variable
+from .rules.merging import merge_calls
 from .walk import topological
 
 Plan: TypeAlias = Callable[..., Any]
@@ -121,7 +123,7 @@ def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[E
     if has_gradient:
         outputs = differentiate(outputs)
     if rewrite:
-        return rules.merge_losses(rules.share_pools(run_stage(outputs, "finish", log), log), log)
+        return merge_calls(run_stage(outputs, "finish", log), log)
     if has_gradient:
-        return transform(outputs, lambda op: [rules.drop_variable] * (op is VARIABLE), log)
+        return transform(outputs, lambda op: [drop_variable] * (op is VARIABLE), log)
     return list(outputs)

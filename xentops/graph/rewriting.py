@@ -92,39 +92,53 @@ def transform(
     distinct: dict[Hashable, Expr] = {}
     rules: dict[Op, Sequence[Rule]] = {}
     counts = uses or Counter()
+
+    def replacement(node: Expr) -> Expr | None:
+        op = node.op
+        if op is RESULT and node.inputs[0].op is _TUPLE:
+            return node.inputs[0].inputs[node.params["position"]]
+        if (first := distinct.setdefault(_identity(node), node)) is not node:
+            counts[first] += 1
+            if node.inputs and op is not RESULT:
+                log.append(Fired("share_subexpression", node.origin))
+            return first
+        if op not in rules:
+            rules[op] = rules_for(op)
+        return _first_replacement(node, rules[op], log) if rules[op] else None
+
     # An entry is a node to visit, or a node and the replacement that it waits for.
-    stack: list[tuple[Expr, Expr | None]] = [(node, None) for node in outputs[::-1]]
+    stack: list[Any] = [*outputs[::-1]]
     token = _uses.set(counts)
     try:
         while stack:
-            old, new = stack.pop()
-            if new is not None:
-                done[old] = done[new]
+            old = stack.pop()
+            if type(old) is tuple:
+                done[old[0]] = done[old[1]]
                 continue
             if old in done:
                 continue
             if replaced and old in replaced:
-                new = _pack(replaced[old], old)
-            elif waiting := [(x, None) for x in old.inputs[::-1] if x not in done]:
-                stack += (old, None), *waiting
-                continue
-            elif any(done[x] is not x for x in old.inputs):
-                new = old.with_inputs(tuple([done[x] for x in old.inputs]))
-            elif old.op is RESULT and old.inputs[0].op is _TUPLE:
-                new = old.inputs[0].inputs[old.params["position"]]
-            elif (new := distinct.setdefault(_identity(old), old)) is not old:
-                counts[new] += 1
-                if old.inputs and old.op is not RESULT:
-                    log.append(Fired("share_subexpression", old.origin))
+                node = old
+                new: Expr | None = _pack(replaced[old], old)
             else:
-                if old.op not in rules:
-                    rules[old.op] = rules_for(old.op)
-                new = _first_replacement(old, rules[old.op], log) if rules[old.op] else None
+                waiting, changed = [old], False
+                for x in old.inputs[::-1]:
+                    if x not in done:
+                        waiting.append(x)
+                    elif done[x] is not x:
+                        changed = True
+                if len(waiting) > 1:
+                    stack += waiting
+                    continue
+                node = old.with_inputs(tuple(map(done.get, old.inputs))) if changed else old
+                if changed:
+                    counts[node] = counts.get(old, 1)
+                new = replacement(node)
             if new is None:
-                done[old] = old
+                done[old] = done[node] = node
             else:
-                counts[new] = counts.get(new, 1) + counts.get(old, 1) - 1
-                stack += (old, new), (new, None)
+                counts[new] = counts.get(new, 1) + counts.get(node, 1) - 1
+                stack += (old, new), (node, new), new
     finally:
         _uses.reset(token)
     return [done[node] for node in outputs]
@@ -137,7 +151,7 @@ def _identity(node: Expr) -> Hashable:
         return None, id(node)
     if "array" in node.params:
         return array_key(node)
-    return op, *map(id, node.inputs), frozenset(node.params.items())
+    return op, *map(id, node.inputs), frozenset(node.params.items()) if node.params else None
 
 
 def _first_replacement(node: Expr, rules: Sequence[Rule], log: list[Fired]) -> Expr | None:

@@ -135,7 +135,8 @@ def square_of_norm(node: Expr) -> Any:
 @rewrite(NEGATIVE, ADD, SUBTRACT, MULTIPLY)
 def cancel_signs(node: Expr) -> Any:
     """-(-x) -> x, a + (-b) -> a - b, a - (-b) -> a + b and x * -1 -> -x."""
-    if not is_floating(node.dtype) or any(x.dtype != node.dtype for x in node.inputs):
+    dtype = node.dtype
+    if not (node.inputs[0].dtype == node.inputs[-1].dtype == dtype and is_floating(dtype)):
         return None
     if node.op is NEGATIVE:
         return node.inputs[0].inputs[0] if node.inputs[0].op is NEGATIVE else None

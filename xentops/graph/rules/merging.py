@@ -1,4 +1,4 @@
-"""One kernel call for a loss and its gradients."""
+"""One kernel call for a result and what its gradients need: of a loss, and of a max pool."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from ..._op import Expr, Op, defer
 from ..._origins import inheriting
 from ...ops.basics.layout import reshape
+from ...ops.windows.pooling import MAX_POOL
 from ..rewriting import Fired, transform
 from ..walk import topological
 
@@ -21,14 +22,32 @@ def is_loss(op: Op) -> bool:
     return op.input_names[-1:] == ("upstream",)
 
 
-def merge_losses(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
+def merge_calls(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
+    """Join calls that no rule can, since they lie in different parts of the graph."""
+    nodes = topological(outputs)
+    joined = _merge_losses(nodes, log)
+    # The call that a pool's pullback added has the pool's origin, which both keep when rebuilt.
+    indexed = {x.origin for x in nodes if x.op is MAX_POOL and x.params["return_indices"]}
+
+    def merge_pools(node: Expr) -> Expr | None:
+        if node.params["return_indices"] or node.origin not in indexed:
+            return None
+        return MAX_POOL(*node.inputs, **{**node.params, "return_indices": True})[0]
+
+    if not (joined or indexed):
+        return list(outputs)
+    return transform(outputs, lambda op: [merge_pools] * (op is MAX_POOL), log, replaced=joined)
+
+
+def _merge_losses(nodes: Sequence[Expr], log: list[Fired]) -> dict[Expr, tuple[Expr, ...]]:
     """Join the calls of a loss that differ only in `wrt` and `upstream`."""
     calls: dict[Hashable, list[Expr]] = defaultdict(list)
     after_a_loss: set[Expr] = set()
-    for node in topological(outputs):
+    for node in nodes:
         if is_loss(node.op):
             calls[node.op, *map(id, node.inputs[:-1]), node.params["options"]].append(node)
-        if is_loss(node.op) or not after_a_loss.isdisjoint(node.inputs):
+            after_a_loss.add(node)
+        elif not after_a_loss.isdisjoint(node.inputs):
             after_a_loss.add(node)
 
     replaced: dict[Expr, tuple[Expr, ...]] = {}
@@ -45,7 +64,7 @@ def merge_losses(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
             if len(members) > 1:
                 replaced |= _joined(members, upstream)
                 log.append(Fired("merge_losses", members[0].origin))
-    return transform(outputs, lambda op: (), log, replaced=replaced) if replaced else list(outputs)
+    return replaced
 
 
 def _joined(members: list[Expr], upstream: Expr | None) -> dict[Expr, tuple[Expr, ...]]:

@@ -30,20 +30,29 @@ from .elementwise import astype, where
 from .layout import arange, reshape, zeros
 
 ARRAY = "<array>"
+_WHOLE = Slice()
 Index = tuple[Any, ...]
 
 
 def _index_array(value: Any) -> Expr:
     node = as_expr(value)
-    if node.op is CONSTANT and node.size == 0 and not isinstance(value, np.ndarray):
+    array = node.params["array"] if node.op is CONSTANT else None
+    if array is not None and not array.size and not isinstance(value, np.ndarray):
         return astype(node, np.intp)  # an empty list has no dtype of its own
     if node.dtype.kind not in "iub":
         raise IndexError(f"an index array must hold integers or booleans, got {node.dtype}")
-    if node.op is CONSTANT and node.dtype.kind != "b" and node.size in node.shape:
-        array = node.params["array"]
-        if np.array_equal(array.ravel(), np.arange(array.size)):
-            return reshape(arange(array.size), array.shape)
+    if array is not None and node.dtype.kind != "b" and _counts_up(array):
+        counted = arange(array.size)
+        return counted if array.ndim == 1 else reshape(counted, array.shape)
     return node
+
+
+def _counts_up(array: Array) -> bool:
+    """Tell whether `array` holds 0, 1, 2 and so on, along one axis."""
+    size = array.size
+    if size not in array.shape or (size and array.item(-1) != size - 1):
+        return False
+    return array.astype(np.intp, copy=False).tobytes() == np.arange(size, dtype=np.intp).tobytes()
 
 
 def _entry(item: Any) -> Any:
@@ -62,7 +71,7 @@ def _entry(item: Any) -> Any:
 
 
 def _axes_taken(entry: Any) -> int:
-    if isinstance(entry, Expr) and entry.dtype == bool:
+    if type(entry) is Expr and entry.dtype.kind == "b":
         return entry.ndim
     return entry is not None and entry is not Ellipsis
 
@@ -80,28 +89,32 @@ def _mask_positions(mask: Expr, shape: Shape) -> list[Expr]:
 
 def _parse(shape: Shape, key: Any) -> tuple[Index, list[Expr]]:
     """Split the user's index into the param and the arrays."""
-    entries = [_entry(item) for item in (key if isinstance(key, tuple) else (key,))]
-    ellipses = sum(entry is Ellipsis for entry in entries)
-    spare = len(shape) - sum(map(_axes_taken, entries))
-    if ellipses > 1:
-        raise IndexError("an index can only have a single ellipsis")
+    entries = list(map(_entry, key if isinstance(key, tuple) else (key,)))
+    taken = list(map(_axes_taken, entries))
+    spare = len(shape) - sum(taken)
     if spare < 0:
         raise IndexError(f"too many indices for an array of shape {shape}")
     index: list[Any] = []
     arrays: list[Expr] = []
-    for entry in entries if ellipses else [*entries, Ellipsis]:
+    axis, has_ellipsis = 0, False
+    for entry, count in zip(entries, taken, strict=True):
         if entry is Ellipsis:
+            if has_ellipsis:
+                raise IndexError("an index can only have a single ellipsis")
             # Even an ellipsis that stands for nothing separates the arrays around it.
-            index += [Slice()] * spare or [Ellipsis] * ellipses
-        elif isinstance(entry, Expr):
-            axis = sum(map(_axes_taken, index))
-            covered = shape[axis : axis + entry.ndim]
-            found = _mask_positions(entry, covered) if entry.dtype == bool else [entry]
+            index += [_WHOLE] * spare or [Ellipsis]
+            axis, spare, has_ellipsis = axis + spare, 0, True
+        elif type(entry) is Expr:
+            is_mask = entry.dtype.kind == "b"
+            found = _mask_positions(entry, shape[axis : axis + count]) if is_mask else [entry]
             index += [ARRAY] * len(found)
             arrays += found
         else:
             index.append(entry)
-    return tuple(entry for entry in index if arrays or entry is not Ellipsis), arrays
+        axis += count
+    if has_ellipsis and not arrays:
+        index = [entry for entry in index if entry is not Ellipsis]
+    return (*index, *[_WHOLE] * spare), arrays
 
 
 def _selected_shape(shape: Shape, index: Index, arrays: Sequence[Expr]) -> Shape:
@@ -170,9 +183,10 @@ def _getitem(x: Expr, key: Any) -> Expr:
     index, arrays = _parse(x.shape, key)
     node = defer(INDEX, (x, *arrays), {"index": index})
     sizes = iter(x.shape)
-    if all(e is None or (next(sizes, 0), e) in ((1, 0), (1, -1)) or e == Slice() for e in index):
-        return reshape(x, node.shape)  # it only adds and drops axes of length 1
-    return node
+    for entry in index:
+        if not (entry is None or (next(sizes, 0), entry) in ((1, 0), (1, -1)) or entry == _WHOLE):
+            return node
+    return reshape(x, node.shape)  # it only adds and drops axes of length 1
 
 
 def _infer_scatter(x: Expr, y: Expr, *arrays: Expr, index: Index) -> Spec:
@@ -185,7 +199,7 @@ def _infer_scatter(x: Expr, y: Expr, *arrays: Expr, index: Index) -> Spec:
 def _scatter_add(x: Array, y: Array, *arrays: Array, index: Index, out: Any = None) -> Array:
     out = x.copy() if out is None else out
     key = _numpy_key(index, arrays)
-    whole_rows = len(index) > 1 and index == (ARRAY,) + (Slice(),) * (len(index) - 1)
+    whole_rows = len(index) > 1 and index == (ARRAY,) + (_WHOLE,) * (len(index) - 1)
     if whole_rows and out.flags.c_contiguous and out.size:
         # An embedding's gradient. Only with one flat index does `add.at` take its quick loop.
         width, rows = out[0].size, np.arange(len(out))[arrays[0]]

@@ -6,6 +6,7 @@ The ops always drop their axes; ``keepdims`` is a reshape afterwards, just like 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from ...shape import (
     reduce_shape,
 )
 from .._broadcast import sum_to_shape
+from .._rules import class_axes
 from .elementwise import astype, where
-from .layout import broadcast_to, one_axis, reshape
+from .layout import RESHAPE, broadcast_to, one_axis, reshape
 
 Axes = tuple[int, ...]
 _UFUNCS: dict[Op, np.ufunc] = {}
@@ -33,7 +35,10 @@ _UFUNCS: dict[Op, np.ufunc] = {}
 
 def _keep(reduced: Expr, x: Expr, axes: Axes) -> Expr:
     """Put the reduced axes of `x` back, at length 1."""
-    return reshape(reduced, reduce_shape(x.shape, axes, keepdims=True))
+    shape = [*x.shape]
+    for axis in axes:
+        shape[axis] = 1
+    return defer(RESHAPE, (reduced,), {"shape": tuple(shape)}) if axes else reduced
 
 
 def _reduced_shape(x: Expr, axes: Axes, may_be_empty: bool) -> Shape:
@@ -92,14 +97,15 @@ ALL = _reduction("all", np.logical_and)
 
 def _reduce(op: Op, a: Any, axis: Axis, dtype: Any, keepdims: bool) -> Expr:
     a = as_expr(a)
-    axes = () if not a.ndim and axis in (0, -1) else normalize_axes(axis, a.ndim)
+    axes = class_axes(axis, len(a.shape))
     reduced = defer(op, (a,), {"axes": axes, "dtype": np.dtype(dtype)})
     return _keep(reduced, a, axes) if keepdims else reduced
 
 
-def accumulator(a: Expr, dtype: Any) -> np.dtype[Any]:
+@lru_cache(maxsize=256)
+def accumulator(terms: np.dtype[Any], dtype: Any) -> np.dtype[Any]:
     """Return the dtype NumPy adds in: small integers widen."""
-    return np.empty(0, a.dtype).sum(dtype=dtype, keepdims=True).dtype
+    return np.empty(0, terms).sum(dtype=dtype, keepdims=True).dtype
 
 
 def _reduce_with(
@@ -137,7 +143,7 @@ def _mask(mask: Any, a: Expr) -> Expr:
 def _register_total(op: Op, *functions: Any) -> None:
     @handles(*functions)
     def handler(a: Any, axis: Axis = None, dtype: Any = None, *args: Any, **options: Any) -> Expr:
-        return _reduce_with(op, a, axis, accumulator(as_expr(a), dtype), *args, **options)
+        return _reduce_with(op, a, axis, accumulator(as_expr(a).dtype, dtype), *args, **options)
 
 
 def _register_choice(op: Op, dtype: type | None, *functions: Any) -> None:
@@ -217,7 +223,7 @@ CUMSUM = Op(
 @handles(np.cumsum)
 def _cumsum(a: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
     a = reshape(a, -1) if axis is None else a
-    params = {"axis": one_axis(axis or 0, a.ndim), "dtype": accumulator(a, dtype)}
+    params = {"axis": one_axis(axis or 0, a.ndim), "dtype": accumulator(a.dtype, dtype)}
     return defer(CUMSUM, (a,), params)
 
 

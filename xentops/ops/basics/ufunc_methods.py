@@ -47,7 +47,7 @@ def _accumulate(ufunc: np.ufunc, array: Expr, axis: int = 0, dtype: Any = None) 
     if ufunc not in (*_REDUCTIONS, np.logaddexp):
         raise unsupported(f"{ufunc.__name__}.accumulate")
     if ufunc is np.multiply:
-        dtype = accumulator(array, dtype)
+        dtype = accumulator(array.dtype, dtype)
     rows = moveaxis(astype(array, dtype or ufunc(array, array).dtype), axis, 0)
     return moveaxis(_scan(ufunc, rows), 0, axis)
 
