@@ -115,7 +115,7 @@ def show_config() -> None:
 
 
 use_target(os.environ.get("XENTOPS_SIMD") or threads.cpu_targets()[0])
-if os.environ.get("OMP_NUM_THREADS"):
-    threads.set_count(min(threads.openmp_count(), MAX_THREADS), is_default=False)
-else:
-    threads.set_count(min(threads.get_count(), cpu_quota()), is_default=True)
+_is_default = not os.environ.get("OMP_NUM_THREADS")
+threads.set_count(
+    min(threads.get_count(), cpu_quota() if _is_default else MAX_THREADS), _is_default
+)

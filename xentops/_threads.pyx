@@ -35,32 +35,25 @@ cdef enum:
     WAKING_WORK = 1572864  # less does not pay for waking threads that have gone to sleep
     SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see _openmp.py
     MOST_IDLE = 8  # threads that a call may disturb for each one that it uses
-    SMALL_SCRATCH = 131072
     SPARES = 2  # a call borrows the threads' scratch, and perhaps memory that they share
 
 has_openmp = bool(HAS_OPENMP)
 
 cdef int openmp_default = omp_get_max_threads()
 cdef int thread_count = openmp_default
-cdef bint follow_affinity = True
+cdef bint follow_affinity = False
 cdef int busy_threads = 0
 cdef bint team_started = False
 cdef bint team_lost = False
 # The work of the latest calls that followed each other closely, and when the last one ended.
 cdef Py_ssize_t streak_work = 0
 cdef int64_t streak_end = 0
-# Small calls keep the GIL, so they can all share one buffer.
-cdef char[SMALL_SCRATCH + CACHE_LINE] small_scratch
 cdef Workspace[SPARES] spares
 
 
 def cpu_targets():
     """Name the targets that this CPU can run, best first."""
     return ["avx512"] * cpu_has_avx512() + ["avx2"] * cpu_has_avx2() + ["baseline"]
-
-
-def openmp_count():
-    return openmp_default
 
 
 def set_count(int count, bint is_default):
@@ -180,23 +173,24 @@ cdef int run(
     global busy_threads, team_started, streak_work, streak_end
     if items == 0:
         return 0
-    if work < 2 * WORK_PER_THREAD and scratch_bytes <= SMALL_SCRATCH and not SANITIZED:
-        run_share(task, job, items, 0, 1, aligned(small_scratch))
-        return 0
-
     cdef int share, shares = min(threads_for(work), items)
     cdef size_t spacing = scratch_bytes + 2 * CACHE_LINE
     cdef Workspace space = borrow(shares * spacing)
     cdef char* scratch = space.start
     for share in range(shares):
         fence(aligned(scratch + share * spacing) + scratch_bytes, CACHE_LINE)
+    if work < 2 * WORK_PER_THREAD:
+        run_share(task, job, items, 0, 1, scratch)
+        give_back(space)
+        return 0
+
     cdef int caller = current_cpu(), team = team_for(shares)
     shares = min(shares, team)
     busy_threads += shares
     team_started |= shares > 1
     with nogil:
         if shares == 1:
-            run_share(task, job, items, 0, 1, aligned(scratch))
+            run_share(task, job, items, 0, 1, scratch)
         else:
             for share in prange(shares, num_threads=team, schedule="static", chunksize=1):
                 if threadid():

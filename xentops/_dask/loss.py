@@ -36,13 +36,13 @@ def _rows(plan: LossPlan, labels: Array, sample_weight: Any, class_weight: Any) 
     shape = list(labels.shape)
     if not plan.dense:
         shape[plan.axis : plan.axis + (len(shape) == len(plan.kept_shape))] = [plan.classes]
-    optional = describe(sample_weight), describe(class_weight), None, None, None
-    own = _plan(plan.function, tuple(shape), labels, optional, plan.options)
+    own = _plan(plan.function, tuple(shape), (labels, sample_weight, class_weight), plan.options)
     return Rows(own, labels, sample_weight, class_weight, None)
 
 
-def _plan(function: str, shape: Dims, labels: Any, optional: Any, options: LossOptions) -> LossPlan:
-    return loss_rule(function, shape, FLOAT64, labels.shape, labels.dtype, optional, options, ())
+def _plan(function: str, shape: Dims, for_divisor: Sequence[Any], options: LossOptions) -> LossPlan:
+    described = (shape, FLOAT64), *map(describe, for_divisor), None, None, None
+    return loss_rule(function, described, options, ())
 
 
 def _checked_labels(plan: LossPlan, labels: Array, block_info: Any = None) -> Array:
@@ -227,7 +227,7 @@ def cross_entropy(
     given = dict(zip(op.input_names, inputs, strict=True))
     labels, w = given["labels"], given.get("w")
     shape = inputs[0].shape if w is None else (*inputs[0].shape[:-1], w.shape[0])
-    plan = _plan(op.name + "_and_grad" * bool(wrt), shape, labels, None, options)
+    plan = _plan(op.name + "_and_grad" * bool(wrt), shape, (labels, None, None), options)
     if not plan.dense:
         check = partial(_checked_labels, plan)
         if isinstance(labels, da.Array):

@@ -26,7 +26,6 @@ cdef inline int native_type() noexcept nogil:
 
 
 cdef cnp.dtype NATIVE = cnp.PyArray_DescrFromType(native_type())
-cdef cnp.dtype INT64 = cnp.PyArray_DescrFromType(cnp.NPY_INT64)
 
 
 cdef inline float float_of_bits(uint32_t bits) noexcept nogil:

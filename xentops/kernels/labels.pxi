@@ -1,10 +1,16 @@
-# One pass over index labels, before any logits are touched: check them and weigh the rows.
+# One pass over the rows, before any logits are touched: check their labels and weigh them.
 
 cdef enum:
     LABELS_PER_ITEM = 2048
 
+cdef enum Reduction:  # in the order of xentops.ops.loss.rules.REDUCTIONS
+    NOT_REDUCED
+    SUMMED
+    MEAN
+    MEAN_NONZERO
+
 cdef struct LabelScan:
-    const int64_t* labels
+    const int64_t* labels  # NULL for dense ones
     Py_ssize_t n
     uint64_t classes
     bint ignoring
@@ -21,16 +27,15 @@ cdef struct LabelScan:
 
 cdef void weigh_rows(LabelScan scan, Py_ssize_t item, Py_ssize_t n) noexcept nogil:
     cdef double weights[LABELS_PER_ITEM]
-    cdef const int64_t* labels = scan.labels + item * LABELS_PER_ITEM
-    cdef Py_ssize_t i, counted = 0
-    cdef double weight
+    cdef Py_ssize_t i, first = item * LABELS_PER_ITEM, counted = 0
     cdef const char* entry
     for i in range(n):
-        weight = 1.0 if scan.weights == NULL else scan.weights[item * LABELS_PER_ITEM + i]
-        weights[i] = 0.0 if scan.ignoring & (labels[i] == scan.ignore_index) else weight
+        weights[i] = 1.0 if scan.weights == NULL else scan.weights[first + i]
+    for i in range(n if scan.ignoring else 0):
+        weights[i] = 0.0 if scan.labels[first + i] == scan.ignore_index else weights[i]
     for i in range(0 if scan.class_weight == NULL else n):
         if weights[i] != 0:
-            entry = scan.class_weight + labels[i] * scan.class_stride
+            entry = scan.class_weight + scan.labels[first + i] * scan.class_stride
             weights[i] *= read_one(entry, scan.class_code)
     for i in range(n):
         counted += weights[i] != 0
@@ -44,7 +49,7 @@ cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scrat
     for item in range(start, stop):
         first, last = item * LABELS_PER_ITEM, min((item + 1) * LABELS_PER_ITEM, scan.n)
         outside = ignored = 0
-        for i in range(first, last):
+        for i in range(first, first if scan.labels == NULL else last):
             outside += <uint64_t>scan.labels[i] >= scan.classes
             ignored += scan.labels[i] == scan.ignore_index
         ignored *= scan.ignoring
@@ -54,17 +59,23 @@ cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scrat
             weigh_rows(scan, item, last - first)
 
 
-cpdef tuple scan_labels(
-    cnp.ndarray labels, cnp.ndarray weights, cnp.ndarray class_weight, uint64_t classes,
-    ignore_index,
+cpdef object loss_divisor(
+    cnp.ndarray labels, cnp.ndarray weights, cnp.ndarray class_weight, tuple counting
 ):
-    """Return the rows' total weight and the number with any, or None if a label is out of range.
+    """Return what a reduction divides the rows' losses by, or None if a label is out of range.
 
-    Takes int64 labels, float64 weights of the same shape, and one weight per class.
+    `counting` is (rows, classes, ignore_index, Reduction). Takes int64 labels, or None for dense
+    ones; a float64 weight per row; and with labels, one weight per class.
     """
     cdef LabelScan scan
+    cdef int reduction
+    scan.n, scan.classes, ignore_index, reduction = counting
+    if reduction < MEAN:
+        weights = class_weight = None
+    if labels is None and weights is None:
+        return 1.0 if reduction < MEAN else <double>scan.n
     labels, weights, class_weight = packed(labels), packed(weights), readable(class_weight)
-    scan.labels, scan.n, scan.classes = <int64_t*>labels.data, cnp.PyArray_SIZE(labels), classes
+    scan.labels = <int64_t*>NULL if labels is None else <int64_t*>labels.data
     scan.ignoring = ignore_index is not None
     scan.ignore_index = ignore_index if scan.ignoring else 0
     scan.weights = <double*>NULL if weights is None else <double*>weights.data
@@ -79,6 +90,8 @@ cpdef tuple scan_labels(
         run(scan_items, &scan, items, 2 * scan.n, 0)
         if pairwise_sum(scan.invalid, items) != 0:
             return None
-        return pairwise_sum(scan.weight, items), pairwise_sum(scan.counted, items)
+        if reduction < MEAN:
+            return 1.0
+        return pairwise_sum(scan.weight if reduction == MEAN else scan.counted, items)
     finally:
         free(scan.invalid)

@@ -251,26 +251,36 @@ cpdef double cross_entropy(
         free(loss.totals)
 
 
-def plain_cross_entropy(
-    cnp.ndarray logits, cnp.ndarray labels, tuple options, int axis, bint dense, bint mean,
-    cnp.dtype grad_dtype,
-):
-    """Return (loss,) or (loss, grad) of rows without weights; None if a label is out of range.
+cdef inline cnp.ndarray converted(array, int code):
+    if array is None or cnp.PyArray_TYPE(<cnp.ndarray>array) == code:
+        return <cnp.ndarray>array
+    return cnp.PyArray_Cast(<cnp.ndarray>array, code)
 
-    Takes dense labels or integer indices, and saves a small call its steps in Python.
+
+def reduced_cross_entropy(tuple inputs, cnp.ndarray grad, tuple call):
+    """Return (loss,) or (loss, grad), or None if a label is out of range.
+
+    This is `loss_divisor` and then `cross_entropy`, without a small call's steps in Python between
+    them. The inputs need no other shape to suit both, and the upstream gradient is one number.
     """
-    cdef double rows = cnp.PyArray_SIZE(logits) // logits.shape[axis]
-    cdef cnp.ndarray grad = None if grad_dtype is None else new_like(logits, grad_dtype)
+    cdef cnp.ndarray logits, labels, weights, class_weight, bias, where
+    cdef tuple options, counting
+    cdef bint dense
+    cdef int axis
+    logits, labels, weights, class_weight, bias, where, upstream = inputs
+    options, counting, axis, dense, grad_dtype = call
+    weights = converted(weights, cnp.NPY_FLOAT64)
     if not dense:
-        if labels.descr is not INT64:
-            labels = labels.astype(INT64)
-        totals = scan_labels(labels, None, None, logits.shape[axis], options[4])
-        if totals is None:
-            return None
-        rows = totals[0]
+        labels = converted(labels, cnp.NPY_INT64)
+    divisor = loss_divisor(None if dense else labels, weights, class_weight, counting)
+    if divisor is None:
+        return None
+    if grad is None and grad_dtype is not None:
+        grad = new_like(logits, grad_dtype)
+    cdef double factor = 1 if upstream is None else upstream.item()
     cdef real loss = <real>cross_entropy(
-        logits, labels, None, None, None, None, None, options, axis, dense, rows if mean else 1,
-        options[0], grad, None, None, None,
+        logits, labels, weights, class_weight, bias, where, None, options, axis, dense, divisor,
+        factor * <double>options[0], grad, None, None, None,
     )
     scalar = PyArray_Scalar(&loss, NATIVE, NULL)
     return (scalar,) if grad is None else (scalar, grad)

@@ -313,3 +313,15 @@ def dropout(
 def bernoulli(cnp.ndarray chances, double p, cnp.ndarray key, cnp.ndarray out, tuple place):
     """Fill `out` with draws of the chance p, or of the `chances` that broadcast to it."""
     run_sampling(readable(chances), None, out, readable(key), p, place)
+
+
+def are_plain_chances(cnp.ndarray p):
+    """Tell whether `p` holds `real` values in one run of memory, and all are in [0, 1]."""
+    cdef const real* values = <real*>p.data
+    cdef Py_ssize_t i
+    cdef int inside = 1
+    if not (cnp.PyArray_ISONESEGMENT(p) and cnp.PyArray_ISALIGNED(p) and p.descr is NATIVE):
+        return False
+    for i in range(cnp.PyArray_SIZE(p)):
+        inside &= (values[i] >= 0) & (values[i] <= 1)
+    return inside != 0

@@ -24,6 +24,14 @@ def unwrapped(function: str, name: str, value: Any) -> Any:
     return accept(function, name, value) if hasattr(value, "__array__") else value
 
 
+def as_float(name: str, value: Any) -> float:
+    """Convert a real number. Python's ints and fractions may be too large for that."""
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for float64, which ends at 1.8e308") from None
+
+
 def real_option(name: str, value: Any) -> float:
     """Return an option that must be one finite real number."""
     if type(value) is float and math.isfinite(value):
@@ -36,9 +44,9 @@ def real_option(name: str, value: Any) -> float:
             kind = "a Dask" if is_dask(value) else "a lazy" if isinstance(value, Expr) else "an"
             got = f"{kind} array of shape {value.shape}"
         raise TypeError(f"{name} must be a single real number, got {got}")
-    if not math.isfinite(value):
+    if not math.isfinite(number := as_float(name, value)):
         raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return number
 
 
 def integer_option(name: str, value: Any) -> int:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from .._arrays import Array, is_masked
+from .._runtime import KERNELS
 from ..shape import Shape, ShapeError
 from ._dtypes import DType
+
+_can_write = KERNELS["float64"].can_write  # the same in every build
 
 
 def is_column_major(array: Array) -> bool:
@@ -24,28 +26,13 @@ def new_rows(model: Array, shape: Shape, dtype: Any) -> Array:
     return np.empty(shape, dtype, "F" if fortran else "C")
 
 
-def _same_view(a: Array, b: Array) -> bool:
-    same_layout = (a.shape, a.strides, a.itemsize) == (b.shape, b.strides, b.itemsize)
-    return same_layout and a.ctypes.data == b.ctypes.data
-
-
-def _overlap(a: Array, b: Array) -> bool:
-    if a.base is None and b.base is None:
-        return a is b
-    return np.may_share_memory(a, b, 10_000)  # type: ignore[arg-type]
-
-
-def _repeats(array: Array) -> bool:
-    return any(n > 1 and not step for n, step in zip(array.shape, array.strides, strict=True))
-
-
 def writable_target(
     function: str,
     out: Any,
     shape: Shape,
     dtype: DType,
-    in_step: Iterable[Array | None] = (),
-    others: Iterable[Array | None] = (),
+    in_step: tuple[Array | None, ...] = (),
+    others: tuple[Array | None, ...] = (),
 ) -> Array:
     """Check `out`, and return the array that the kernel should write.
 
@@ -55,22 +42,15 @@ def writable_target(
     """
     if type(out) is not np.ndarray and (not isinstance(out, np.ndarray) or is_masked(out)):
         raise TypeError(f"{function}: out must be a NumPy array, got {type(out).__name__}")
+    if _can_write(out, shape, dtype, in_step, others):
+        return out
     if out.shape != shape:
         raise ShapeError(f"{function}: out has shape {out.shape}, but the result has {shape}")
-    native = out.dtype == dtype
-    if not native and out.dtype.newbyteorder("=") != dtype:
+    if not np.can_cast(dtype, out.dtype, "equiv"):
         raise TypeError(f"{function}: out has dtype {out.dtype}, but the result has {dtype}")
-    flags = out.flags
-    if not flags.writeable:
+    if not out.flags.writeable:
         raise ValueError(f"{function}: out is read-only; pass a writable array")
-    safe = native and flags.aligned and (flags.forc or not _repeats(out))
-    for array in in_step:
-        if array is not None and array is not out and _overlap(out, array):
-            safe = safe and _same_view(out, array)
-    for array in others:
-        if array is not None and _overlap(out, array):
-            safe = False
-    return out if safe else np.empty(shape, dtype)
+    return np.empty(shape, dtype)
 
 
 def deliver(result: Array, out: Array | None) -> Any:

@@ -12,6 +12,7 @@ from ._dtypes import DType, result_dtype
 
 # An optional argument as a shape rule sees it: its shape and dtype, or None.
 Described: TypeAlias = tuple[Shape, DType] | None
+CACHE_SIZE = 1024
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
@@ -38,7 +39,7 @@ def cached(rule: _Rule, *, typed: bool = False) -> _Rule:
 
     A rule that takes unchecked options needs `typed`, or 1.0 would pass for 1.
     """
-    return functools.lru_cache(maxsize=1024, typed=typed)(rule)  # type: ignore[return-value]
+    return functools.lru_cache(maxsize=CACHE_SIZE, typed=typed)(rule)  # type: ignore[return-value]
 
 
 def check_broadcast(name: str, shape: Shape, target_name: str, target: Shape) -> None:

@@ -96,7 +96,7 @@ def _softmax_op(name: str, log: bool) -> Op:
             z = softmax_numpy.logits(x, bias, where, scale, dtype)
             return deliver(softmax_numpy.softmax(z, where, class_axes(axis, ndim), log), out)
         result = KERNELS[precision].softmax(x, bias, where, result, dtype, axes, scale, log)
-        return result if out is None and ndim else deliver(result, out)
+        return result if (out is None and ndim) or result is out else deliver(result, out)
 
     def pullback(
         inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float

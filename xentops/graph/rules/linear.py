@@ -7,7 +7,7 @@ from typing import Any
 from ..._op import Expr, defer
 from ...ops.basics import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRACT
 from ...ops.basics.layout import reshape
-from ...ops.linear import LINEAR_CROSS_ENTROPY
+from ...ops.linear.op import LINEAR_CROSS_ENTROPY
 from ...ops.linear.rows import is_shared
 from ...ops.loss.op import CROSS_ENTROPY
 from ...shape import Slice, is_symbolic

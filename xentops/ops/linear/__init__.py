@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
@@ -9,105 +10,30 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._arrays import Array
-from ..._op import Op, Spec
 from .._arguments import ARRAY_OR_NONE, accept, accept_optional, accept_scale
-from .._dtypes import FLOAT32, FLOAT64, INT64
+from .._dtypes import FLOAT32, FLOAT64
 from .._lazy_scale import with_scale
-from .._results import deliver, is_column_major
-from .._rules import describe
-from ..loss import bare_call, group_gradients
-from ..loss.curvature import loss_pullback, without_unseen
-from ..loss.op import CROSS_ENTROPY
-from ..loss.rows import Rows
-from ..loss.rules import (
-    IGNORE_INDEX,
-    SCALE,
-    GivenOptions,
-    LossOptions,
-    gradient_names,
-    loss_options,
-)
-from .chunks import ChunkedRun, run_whole
-from .rules import GRADIENTS, TINY, cached_linear_rule, function_name, linear_rule
+from .._results import is_column_major
+from ..loss import call_on_arrays, group_gradients
+from ..loss.rules import SCALE, GivenOptions, gradient_names, loss_options
+from .op import INPUTS, LINEAR_CROSS_ENTROPY, evaluate
+from .rules import GRADIENTS, TINY, function_name
 
-INPUTS = ("x", "w", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
 _FACTORS = ("x", "w")
 _NATIVE = FLOAT64, FLOAT32
+# Running in a copy of this silences NumPy's warnings as `np.errstate` does, in a tenth of the time.
+with np.errstate(all="ignore"):
+    _QUIET = contextvars.copy_context()
 
 
-def _infer(
-    x: Any, w: Any, labels: Any, *optional: Any, options: LossOptions, wrt: tuple[str, ...]
-) -> tuple[Spec, ...]:
-    required = x.shape, x.dtype, w.shape, w.dtype, labels.shape, labels.dtype
-    return linear_rule(*required, tuple(map(describe, optional)), options, wrt).results
-
-
-@np.errstate(all="ignore")
-def _impl(
-    x: Array,
-    w: Array,
-    labels: Array,
-    sample_weight: Array | None,
-    class_weight: Array | None,
-    bias: Array | None,
-    where: Array | None,
-    upstream: Array | None,
-    options: LossOptions,
-    wrt: tuple[str, ...],
-) -> tuple[Any, ...]:
-    optional = None
-    if not (sample_weight is class_weight is bias is where is upstream is None):
-        optional = tuple(map(describe, (sample_weight, class_weight, bias, where, upstream)))
-    plan = cached_linear_rule(
-        x.shape, x.dtype, w.shape, w.dtype, labels.shape, labels.dtype, optional, options, wrt
-    )
-    loss_plan = plan.loss
-    rows = Rows(loss_plan, labels, sample_weight, class_weight, upstream)
-    losses = plain_losses = argmax = None
-    if options.reduction == "none":
-        losses = np.zeros(loss_plan.row_shape, loss_plan.loss_dtype)
-    if "sample_weight" in wrt:
-        plain_losses = np.zeros(loss_plan.row_shape, loss_plan.loss_dtype)
-    if options.return_argmax:
-        argmax = np.empty(loss_plan.row_shape, INT64)
-
-    call = plan, rows, x, w, bias, where, (losses, plain_losses, argmax)
-    loss, gradients = (plan.small and run_whole(*call)) or ChunkedRun(*call).run()
-    if plain_losses is not None and sample_weight is not None:
-        gradients["sample_weight"] = rows.weight_gradient(
-            plain_losses.reshape(loss_plan.kept_shape), loss, rows.label_mass(), sample_weight.shape
-        )
-    results = [loss_plan.loss_dtype.type(loss) if losses is None else deliver(losses, None)]
-    for name in wrt:
-        gradient = gradients[name]
-        results.append(gradient if gradient.ndim else gradient[()])
-    if argmax is not None:
-        results.append(deliver(argmax, None))
-    return tuple(results)
-
-
-def _unfused_loss(x: Any, w: Any, labels: Any, *optional: Any, options: LossOptions) -> Any:
-    sample_weight, *_ = optional
-    dtype = _infer(x, w, labels, *optional, None, options=options, wrt=())[0].dtype
-    logits = without_unseen(x.astype(dtype), labels, sample_weight, options) @ w.astype(dtype).T
-    return CROSS_ENTROPY(logits, labels, *optional, None, options=options, wrt=())[0]
-
-
-def _pullback(*call: Any, **params: Any) -> Sequence[Any]:
-    return loss_pullback(LINEAR_CROSS_ENTROPY, GRADIENTS, _unfused_loss, *call, **params)
-
-
-LINEAR_CROSS_ENTROPY = Op("linear_cross_entropy", INPUTS, _infer, _impl, _pullback)
-
-
-def _call(arrays: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) -> tuple[Any, ...]:
+def _call(inputs: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) -> tuple[Any, ...]:
     function = function_name(wrt)
-    x, w, labels, sample_weight, class_weight, bias, where, upstream = arrays
+    x, w, labels, sample_weight, class_weight, bias, where, upstream = inputs
     plain = type(x) is type(w) is type(labels) is np.ndarray and type(given[SCALE]) is float
     bare = sample_weight is class_weight is bias is where is upstream is None
-    if plain and (bare or ARRAY_OR_NONE.issuperset(map(type, arrays))):
-        return _impl(*arrays, loss_options(function, given, given[SCALE]), wrt)  # type: ignore[call-arg]
-    named = zip(INPUTS[3:], arrays[3:], strict=True)
+    if plain and (bare or ARRAY_OR_NONE.issuperset(map(type, inputs))):
+        return evaluate(inputs, loss_options(function, given, given[SCALE]), wrt)
+    named = zip(INPUTS[3:], inputs[3:], strict=True)
     return with_scale(LINEAR_CROSS_ENTROPY, given[SCALE])(
         accept(function, "x", x),
         accept(function, "w", w),
@@ -118,12 +44,8 @@ def _call(arrays: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) ->
     )
 
 
-def _ordered_like(matrix: Any, gradient: Array) -> Array:
-    return np.asfortranarray(gradient) if is_column_major(matrix) else gradient
-
-
-def _tiny_call(x: Any, w: Any, labels: Any, given: GivenOptions, gradient: bool) -> Any:
-    """`bare_call` on the logits of two tiny, plain matrices, where every microsecond shows."""
+def _tiny_logits(x: Any, w: Any) -> Array | None:
+    """Return ``x @ w.T`` for two tiny, plain matrices, where every microsecond shows."""
     if not (type(x) is type(w) is np.ndarray and (x.dtype is w.dtype in _NATIVE)):
         return None
     try:
@@ -131,9 +53,15 @@ def _tiny_call(x: Any, w: Any, labels: Any, given: GivenOptions, gradient: bool)
     except ValueError:
         return None
     fits = features == width and (rows + features) * classes + rows * features <= TINY
-    if not fits or given[IGNORE_INDEX] is not None:  # ignored rows may hold NaN
-        return None
-    return bare_call(x.dot(w.T), labels, given, gradient)
+    return _QUIET.copy().run(x.dot, w.T) if fits else None
+
+
+def _tiny_gradients(x: Any, w: Any, dz: Array) -> tuple[Array, Array]:
+    dx, dw = dz.dot(w), dz.T.dot(x)
+    return (
+        np.asfortranarray(dx) if is_column_major(x) else dx,
+        np.asfortranarray(dw) if is_column_major(w) else dw,
+    )
 
 
 def linear_cross_entropy(
@@ -186,10 +114,12 @@ def linear_cross_entropy(
     array([0.5 , 0.75])
     """
     given = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
-    bare = sample_weight is class_weight is bias is where is None
-    if not (bare and (results := _tiny_call(x, w, labels, given, False))):
-        arrays = x, w, labels, sample_weight, class_weight, bias, where, None
-        results = _call(arrays, given, ())
+    results = None
+    if (logits := _tiny_logits(x, w)) is not None:
+        inputs = logits, labels, sample_weight, class_weight, bias, where, None
+        results = call_on_arrays("linear_cross_entropy", inputs, given, (), None)
+    if results is None:
+        results = _call((x, w, labels, sample_weight, class_weight, bias, where, None), given, ())
     return results if return_argmax else results[0]
 
 
@@ -240,11 +170,16 @@ def linear_cross_entropy_and_grad(
            [-0.5, -1. ]])
     """
     given = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
-    bare = sample_weight is class_weight is bias is where is upstream is None
-    if bare and wrt is _FACTORS and (pair := _tiny_call(x, w, labels, given, True)):
-        loss, dz = pair
-        return loss, (_ordered_like(x, dz.dot(w)), _ordered_like(w, dz.T.dot(x)))
-    names = _FACTORS if wrt is _FACTORS else gradient_names(function_name(_FACTORS), wrt, GRADIENTS)
-    arrays = x, w, labels, sample_weight, class_weight, bias, where, upstream
-    results = _call(arrays, given, names)
+    function = "linear_cross_entropy_and_grad"
+    # A row or class without weight may hold NaN, which plain products would spread.
+    all_count = sample_weight is class_weight is where is upstream is ignore_index is None
+    usual = all_count and wrt is _FACTORS and return_argmax is False
+    if usual and (logits := _tiny_logits(x, w)) is not None:
+        inputs = logits, labels, None, None, bias, None, None
+        if pair := call_on_arrays(function, inputs, given, ("logits",), None):
+            return pair[0], _QUIET.copy().run(_tiny_gradients, x, w, pair[1])
+    names = _FACTORS if wrt is _FACTORS else gradient_names(function, wrt, GRADIENTS)
+    results = _call(
+        (x, w, labels, sample_weight, class_weight, bias, where, upstream), given, names
+    )
     return results if isinstance(wrt, str) else group_gradients(results, len(names))

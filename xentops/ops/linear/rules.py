@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._op import Spec
-from ...shape import Shape, ShapeError, same_shape
-from .._dtypes import FLOAT32, DType, result_dtype
-from .._rules import Described, cached, names_errors
+from ...shape import ShapeError, same_shape
+from .._dtypes import FLOAT32, result_dtype
+from .._rules import cached, names_errors
 from ..loss.rules import LossOptions, LossPlan, loss_rule
 from .rows import GATHER_COST
 
@@ -54,35 +54,27 @@ def _logits(_function: str, x: Spec, w: Spec) -> Spec:
 
 
 def linear_rule(
-    x_shape: Shape,
-    x_dtype: DType,
-    w_shape: Shape,
-    w_dtype: DType,
-    label_shape: Shape,
-    label_dtype: DType,
-    optional: tuple[Described, ...] | None,
-    options: LossOptions,
-    wrt: tuple[str, ...],
+    described: tuple[Any, ...], options: LossOptions, wrt: tuple[str, ...]
 ) -> LinearPlan:
-    """Check a call. `optional` is as for `loss_rule`."""
+    """Check a call, given the `Described` of x, w and the other inputs of `loss_rule`."""
     function = function_name(wrt)
-    factors = {"x": Spec(x_shape, x_dtype), "w": Spec(w_shape, w_dtype)}
-    logits = _logits(function, *factors.values())
+    x, w = map(Spec._make, described[:2])
+    factors, logits = {"x": x, "w": w}, _logits(function, x, w)
     loss_wrt = tuple("logits" if name in factors else name for name in wrt)
-    loss = loss_rule(function, *logits, label_shape, label_dtype, optional, options, loss_wrt)
+    loss = loss_rule(function, (logits, *described[2:]), options, loss_wrt)
     gradients = dict(zip(wrt, loss.results[1:], strict=False))
     for name, (shape, dtype) in factors.items():
         if name in wrt:
             own = loss.dtype if dtype.kind in "biu" else result_dtype(name, dtype)
             gradients[name] = Spec(shape, own)
     results = loss.results[0], *(gradients[name] for name in wrt), *loss.results[1 + len(wrt) :]
-    sample_weight, class_weight, _, where, upstream = optional or (None,) * 5
+    *_, sample_weight, class_weight, _, where, upstream = described
     cancels = options.ignore_index is not None or any(
         (sample_weight, class_weight, where, upstream)
     )
-    sizes = [math.prod(shape) for shape in (x_shape, w_shape, logits.shape)]
+    sizes = [math.prod(shape) for shape in (x.shape, w.shape, logits.shape)]
     values = sum(sizes) if all(type(size) is int and size for size in sizes) else math.inf
-    small = values <= SMALL and x_dtype == w_dtype == loss.loss_dtype
+    small = values <= SMALL and x.dtype == w.dtype == loss.loss_dtype
     if small and cancels and loss.classes > GATHER_COST:
         small = values <= SMALL // 16  # beyond this, skipping rows is worth a closer look
     return LinearPlan(loss, gradients, results, cancels, small, values <= TINY)

@@ -1,8 +1,4 @@
-"""`cross_entropy` and `cross_entropy_and_grad`.
-
-A small call costs what Python spends on it, so NumPy arrays take shortcuts past the op: `bare_call`
-and `_plan_if_arrays`. These return None to pass a call on, and leave errors to the op.
-"""
+"""`cross_entropy` and `cross_entropy_and_grad`."""
 
 from __future__ import annotations
 
@@ -15,11 +11,9 @@ from numpy.typing import ArrayLike
 
 from ..._arrays import Array
 from ..._runtime import KERNELS
-from ...shape import Shape
 from .._arguments import accept, accept_logits, accept_optional, accept_scale
-from .._dtypes import DType
 from .._lazy_scale import with_scale
-from .._rules import Described, cached
+from .._rules import CACHE_SIZE, describe
 from .op import CROSS_ENTROPY, evaluate, function_name
 from .rules import (
     AXIS,
@@ -34,107 +28,33 @@ from .rules import (
     loss_rule,
 )
 
-
-@cached
-def _array_plan(
-    shape: Shape,
-    dtype: DType,
-    label_shape: Shape,
-    label_dtype: DType,
-    optional: tuple[Described, ...] | None,
-    given: GivenOptions,
-    wrt: tuple[str, ...],
-    *_types: type,
-) -> LossPlan:
-    """Check shapes and options in one lookup. `_types` keeps an axis of 1.0 from passing for 1."""
-    function = function_name(wrt)
-    options = cached_loss_options(function, *given)  # refuses tensors, which could change later
-    return loss_rule(function, shape, dtype, label_shape, label_dtype, optional, options, wrt)
+_ONE_LABEL = int, np.integer
+_PLANS: dict[tuple[Any, ...], LossPlan] = {}
+_signature = KERNELS["float64"].signature  # the same in every build
 
 
-@cached
-def _bare_plan(
-    shape: Shape, dtype: DType, label_shape: Shape, label_dtype: DType, given: Any, *types: type
-) -> Any:
-    plan = _array_plan(shape, dtype, label_shape, label_dtype, None, given, (), *types)
-    options = plan.options
-    fits = options.reduction != "none" and not options.return_argmax and plan.classes
-    if fits and (plan.dense or label_dtype.kind in "biu"):
-        mean = options.reduction != "sum"
-        return plan.precision, plan.kernel_options, plan.axis, plan.dense, mean, plan.dtype
-    return None
-
-
-def bare_call(logits: Any, labels: Any, given: GivenOptions, gradient: bool) -> Any:
-    """Reduce the loss of two NumPy arrays in one call of the kernels."""
-    if not type(logits) is type(labels) is ndarray:
-        if type(logits) is not ndarray or not isinstance(labels, int | np.integer):
-            return None
-        labels = np.array(labels)
+def call_on_arrays(
+    function: str, inputs: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...], out: Any
+) -> tuple[Any, ...] | None:
+    """Spare a small call the op's conversions. Return None if it needs them, or has an error."""
     try:
-        plan = _bare_plan(
-            logits.shape,
-            logits.dtype,
-            labels.shape,
-            labels.dtype,
-            given,
-            type(given[AXIS]),
-            type(given[IGNORE_INDEX]),
-        )
+        # The types keep an axis of 1.0 from passing for 1.
+        key = function, _signature(inputs), given, wrt, type(given[AXIS]), type(given[IGNORE_INDEX])
+        if (plan := _PLANS.get(key)) is None:
+            if len(_PLANS) >= CACHE_SIZE:
+                _PLANS.clear()
+            options = cached_loss_options(function, *given)  # refuses tensors, which could change
+            plan = _PLANS[key] = loss_rule(function, tuple(map(describe, inputs)), options, wrt)
     except (TypeError, ValueError):
         return None
-    if plan is None:
-        return None
-    precision, options, axis, dense, mean, dtype = plan
-    return KERNELS[precision].plain_cross_entropy(
-        logits, labels, options, axis, dense, mean, dtype if gradient else None
-    )
+    return evaluate(plan, inputs, out)
 
 
-def _plan_if_arrays(
-    logits: Any, labels: Any, optional: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]
-) -> LossPlan | None:
-    """Return the plan of a good call whose arrays need no conversion."""
-    if not type(logits) is type(labels) is ndarray:
-        return None
-    described: list[Described] = []
-    for array in optional:
-        if array is None:
-            described.append(None)
-        elif type(array) is ndarray:
-            described.append((array.shape, array.dtype))
-        else:
-            return None
-    try:
-        return _array_plan(
-            logits.shape,
-            logits.dtype,
-            labels.shape,
-            labels.dtype,
-            tuple(described),
-            given,
-            wrt,
-            type(given[AXIS]),
-            type(given[IGNORE_INDEX]),
-        )
-    except (TypeError, ValueError):
-        return None
-
-
-def _call(
-    logits: Any,
-    labels: Any,
-    optional: tuple[Any, ...],
-    given: GivenOptions,
-    wrt: tuple[str, ...],
-    out: Any,
-) -> Any:
-    sample_weight, class_weight, bias, where, upstream = optional
-    if plan := _plan_if_arrays(logits, labels, optional, given, wrt):
-        return evaluate(
-            plan, logits, labels, sample_weight, class_weight, bias, where, upstream, out
-        )
+def _call_op(
+    inputs: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...], out: Any
+) -> tuple[Any, ...]:
     function = function_name(wrt)
+    logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
     logits, where = accept_logits(function, "logits", logits, where)
     return with_scale(CROSS_ENTROPY, given[SCALE])(
         logits,
@@ -214,10 +134,12 @@ def cross_entropy(
     array([0.5 , 0.75])
     """
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
-    bare = sample_weight is class_weight is bias is where is None
-    if not (bare and (results := bare_call(logits, labels, given, False))):
-        optional = sample_weight, class_weight, bias, where, None
-        results = _call(logits, labels, optional, given, (), None)
+    if type(labels) is not ndarray and isinstance(labels, _ONE_LABEL):
+        labels = np.array(labels)
+    inputs = logits, labels, sample_weight, class_weight, bias, where, None
+    results = call_on_arrays("cross_entropy", inputs, given, (), None) or _call_op(
+        inputs, given, (), None
+    )
     return results if return_argmax else results[0]
 
 
@@ -270,13 +192,14 @@ def cross_entropy_and_grad(
     array([[ 0.25, -0.25]])
     """
     given = axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
-    single = isinstance(wrt, str)
-    bare = sample_weight is class_weight is bias is where is upstream is out is None
-    if bare and single and wrt == "logits" and (pair := bare_call(logits, labels, given, True)):
-        return pair
-    names = gradient_names("cross_entropy_and_grad", wrt, GRADIENTS)
-    optional = sample_weight, class_weight, bias, where, upstream
-    results = _call(logits, labels, optional, given, names, out)
+    if type(labels) is not ndarray and isinstance(labels, _ONE_LABEL):
+        labels = np.array(labels)
+    function, single = "cross_entropy_and_grad", isinstance(wrt, str)
+    names = ("logits",) if single and wrt == "logits" else gradient_names(function, wrt, GRADIENTS)
+    inputs = logits, labels, sample_weight, class_weight, bias, where, upstream
+    results = call_on_arrays(function, inputs, given, names, out) or _call_op(
+        inputs, given, names, out
+    )
     return results if single else group_gradients(results, len(names))
 
 

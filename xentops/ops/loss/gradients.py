@@ -62,7 +62,7 @@ def run_with_bias_gradient(
     per_row: Sequence[Array | None],
 ) -> tuple[float, Array]:
     plan = rows.plan
-    if grad is not None and plan.options.scale == 1 and plan.dtype == plan.loss_dtype:
+    if plan.sums_bias and grad is not None:
         return rows.run(logits, bias, where, grad, 1.0, *per_row), sum_to_shape(grad, bias.shape)
     loss = 0.0
     total = np.zeros_like(bias, FLOAT64 if bias.size <= CHUNK else plan.loss_dtype)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,57 +17,52 @@ from .._rules import describe
 from .curvature import loss_pullback, spelled_out_loss
 from .gradients import label_gradient, run_with_bias_gradient
 from .rows import Rows
-from .rules import (
-    GRADIENTS,
-    LossOptions,
-    LossPlan,
-    cached_loss_rule,
-    loss_rule,
-)
+from .rules import GRADIENTS, INPUTS, LossOptions, LossPlan, cached_loss_rule, loss_rule
 
-INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
+_BIAS = INPUTS.index("bias")
 
 
 def function_name(wrt: tuple[str, ...]) -> str:
     return "cross_entropy_and_grad" if wrt else "cross_entropy"
 
 
-def _plan(
-    rule: Callable[..., LossPlan], inputs: Sequence[Any], options: LossOptions, wrt: tuple[str, ...]
-) -> LossPlan:
-    logits, labels, *optional = inputs
-    required = logits.shape, logits.dtype, labels.shape, labels.dtype
-    return rule(function_name(wrt), *required, tuple(map(describe, optional)), options, wrt)
-
-
 def _infer(*inputs: Any, options: LossOptions, wrt: tuple[str, ...]) -> tuple[Spec, ...]:
-    return _plan(loss_rule, inputs, options, wrt).results
+    return loss_rule(function_name(wrt), tuple(map(describe, inputs)), options, wrt).results
 
 
-def evaluate(
-    plan: LossPlan,
-    logits: Array,
-    labels: Array,
-    sample_weight: Array | None,
-    class_weight: Array | None,
-    bias: Array | None,
-    where: Array | None,
-    upstream: Array | None,
-    out: Array | None = None,
-) -> tuple[Any, ...]:
+def evaluate(plan: LossPlan, inputs: tuple[Any, ...], out: Array | None) -> tuple[Any, ...]:
     """Return the op's results for the arrays that `plan` was made for."""
+    grad = None if out is None else _gradient_target(plan, inputs, out)
+    if (call := plan.one_step) and grad is out:
+        results = KERNELS[plan.precision].reduced_cross_entropy(inputs, grad, call)
+        if results and plan.sums_bias:
+            bias = inputs[_BIAS]
+            return *results, deliver(sum_to_shape(results[1], bias.shape), None)
+        if results:  # or else a label is bad, and `Rows` will name it
+            return results
+    return _evaluate_rows(plan, inputs, grad, out)
+
+
+def _gradient_target(plan: LossPlan, inputs: tuple[Any, ...], out: Array) -> Array:
+    if "logits" not in plan.wrt:
+        raise ValueError(
+            f"{plan.function}: out receives the logits' gradient, so wrt needs 'logits'"
+        )
+    logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
+    targets, indices = (labels, None) if plan.dense else (None, labels)
+    others = indices, sample_weight, class_weight, where, upstream
+    in_step = logits, targets, bias
+    return writable_target(plan.function, out, logits.shape, plan.dtype, in_step, others)
+
+
+def _evaluate_rows(
+    plan: LossPlan, inputs: tuple[Any, ...], grad: Array | None, out: Array | None
+) -> tuple[Any, ...]:
+    logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
     options, wrt = plan.options, plan.wrt
     rows = Rows(plan, labels, sample_weight, class_weight, upstream)
-    grad = losses = plain_losses = argmax = None
-    if out is not None:
-        if "logits" not in wrt:
-            raise ValueError(
-                f"{plan.function}: out receives the logits' gradient, so wrt needs 'logits'"
-            )
-        in_step = (logits, labels if plan.dense else None, bias)
-        others = (None if plan.dense else labels, sample_weight, class_weight, where, upstream)
-        grad = writable_target(plan.function, out, logits.shape, plan.dtype, in_step, others)
-    elif "logits" in wrt:
+    losses = plain_losses = argmax = None
+    if grad is None and "logits" in wrt:
         grad = KERNELS[plan.precision].new_like(logits, plan.dtype)
     if options.reduction == "none":
         losses = new_rows(logits, plan.row_shape, plan.loss_dtype)
@@ -104,31 +98,19 @@ def evaluate(
     return plan.loss_dtype.type(loss) if losses is None else deliver(losses, None), *results
 
 
+def _plan(inputs: tuple[Any, ...], options: LossOptions, wrt: tuple[str, ...]) -> LossPlan:
+    return cached_loss_rule(function_name(wrt), tuple(map(describe, inputs)), options, wrt)
+
+
 def _impl(
     *inputs: Any, options: LossOptions, wrt: tuple[str, ...], out: Array | None = None
 ) -> tuple[Any, ...]:
-    arrays: tuple[Any, ...] = (*inputs, out)
-    return evaluate(_plan(cached_loss_rule, inputs, options, wrt), *arrays)
+    return evaluate(_plan(inputs, options, wrt), inputs, out)
 
 
 def _prepare(*specs: Any, options: LossOptions, wrt: tuple[str, ...]) -> Any:
-    """Spare a plan's training step the checks that its shapes and buffers have already passed."""
-    plan = _plan(cached_loss_rule, specs, options, wrt)
-    with_bias = wrt == ("logits", "bias") and options.scale == 1 and plan.dtype == plan.loss_dtype
-    per_row = options.reduction == "none" or options.return_argmax
-    if per_row or not (with_bias or wrt == ("logits",)):
-        return functools.partial(evaluate, plan)
-    scalar, dtype = plan.loss_dtype.type, plan.dtype
-
-    def run(logits: Array, labels: Array, *optional: Any, out: Any = None) -> tuple[Any, ...]:
-        sample_weight, class_weight, bias, where, upstream = optional
-        if out is None or out.dtype is not dtype:
-            out = KERNELS[plan.precision].new_like(logits, dtype)
-        rows = Rows(plan, labels, sample_weight, class_weight, upstream)
-        loss = scalar(rows.run(logits, bias, where, out, options.scale))
-        return (loss, out, sum_to_shape(out, bias.shape)) if with_bias else (loss, out)
-
-    return run
+    plan = _plan(specs, options, wrt)
+    return lambda *inputs, out=None: evaluate(plan, inputs, out)
 
 
 def _pullback(*call: Any, **params: Any) -> Sequence[Any]:

@@ -5,7 +5,6 @@ Rows are weighed once, so the logits may then come whole or in chunks.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -87,28 +86,24 @@ class Rows:
         elif upstream is not None:
             self.upstream = _per_row(plan, upstream)
 
-        reduction = plan.options.reduction
-        mean = reduction == "mean" or reduction == "mean_nonzero"
-        totals = self._weigh(self.weights, class_weight) if mean else self._weigh(None, None)
-        if totals is None:
+        divisor = self._divisor(class_weight)
+        if divisor is None:
             reject_labels(plan, labels)
-        weight, counted = totals
-        self.divisor: float = weight if reduction == "mean" else counted if mean else 1.0
+        self.divisor: float = divisor
 
-    def _weigh(self, weights: Array | None, class_weight: Array | None) -> Any:
-        """Return the total row weight and the rows that have any; None for a bad label."""
-        plan, labels = self.plan, self.labels
-        if weights is not None and weights.shape != plan.kept_shape:
+    def _divisor(self, class_weight: Array | None) -> Any:
+        """Return None for a bad label."""
+        plan, weights = self.plan, self.weights
+        if not plan.options.reduction.startswith("mean"):
+            weights = class_weight = None
+        if plan.dense and class_weight is not None:
+            mass = self.label_mass().astype(FLOAT64, copy=False)
+            weights = mass if weights is None else times_unless_zero(weights, mass)
+            class_weight = None
+        elif weights is not None and weights.shape != plan.kept_shape:
             weights = np.broadcast_to(weights, plan.kept_shape)
-        if plan.dense:
-            if class_weight is not None:
-                weights = times_unless_zero(1.0 if weights is None else weights, self.label_mass())
-            if weights is None:
-                return (float(math.prod(plan.row_shape)),) * 2
-            return float(weights.sum()), float(np.count_nonzero(weights))
-        return KERNELS[plan.precision].scan_labels(
-            labels, weights, class_weight, plan.classes, plan.ignored_label
-        )
+        labels = None if plan.dense else self.labels
+        return KERNELS[plan.precision].loss_divisor(labels, weights, class_weight, plan.counting)
 
     def label_mass(self) -> Array:
         """Return each row's weight for a sample_weight of 1, in the kept shape."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 from ..._op import Spec
@@ -10,6 +11,7 @@ from .._arguments import integer_option, real_option, unwrapped
 from .._dtypes import INT64, DType, compute_dtype, result_dtype
 from .._rules import Described, cached, check_bias_and_where, names_errors
 
+INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
 REDUCTIONS = ("none", "sum", "mean", "mean_nonzero")
 GRADIENTS = ("logits", "bias", "sample_weight", "labels")
 
@@ -95,8 +97,10 @@ class LossPlan(NamedTuple):
     dtype: DType  # of gradients
     loss_dtype: DType
     precision: str
-    ignored_label: int | None  # as the kernels match it
     kernel_options: tuple[Any, ...]
+    counting: tuple[Any, ...]  # as the kernel `loss_divisor` takes it
+    sums_bias: bool  # the gradient for the bias is a sum of that for the logits
+    one_step: tuple[Any, ...] | None  # for the kernel `reduced_cross_entropy`, if it suits the call
     results: tuple[Spec, ...]
 
 
@@ -130,17 +134,11 @@ def _check_per_row(name: str, given: Described, rows: Shape, kept: Shape) -> Non
 
 @names_errors
 def loss_rule(
-    function: str,
-    shape: Shape,
-    dtype: DType,
-    label_shape: Shape,
-    label_dtype: DType,
-    optional: tuple[Described, ...] | None,
-    options: LossOptions,
-    wrt: tuple[str, ...],
+    function: str, described: tuple[Any, ...], options: LossOptions, wrt: tuple[str, ...]
 ) -> LossPlan:
-    """Check a call. `optional` describes sample_weight, class_weight, bias, where and upstream."""
-    sample_weight, class_weight, bias, where, upstream = optional or (None,) * 5
+    """Check a call, given the `Described` of each of `INPUTS`."""
+    (shape, dtype), (label_shape, label_dtype), *optional = described
+    sample_weight, class_weight, bias, where, upstream = optional
     dtype = result_dtype("logits", dtype)
     if label_dtype.kind in "OSUT":
         raise TypeError(
@@ -194,13 +192,19 @@ def loss_rule(
     ignored_label = options.ignore_index
     if label_dtype.kind == "u" and (ignored_label or 0) < 0:
         ignored_label = None  # labels from 2**63 become negative in the kernel, and must not match
-    kernel_options = (
-        options.scale,
-        options.label_smoothing,
-        options.softcap or 0.0,
-        options.z_loss,
-        ignored_label,
+    scale, softcap = options.scale, options.softcap or 0.0
+    kernel_options = scale, options.label_smoothing, softcap, options.z_loss, ignored_label
+    counting = math.prod(rows), shape[axis], ignored_label, REDUCTIONS.index(options.reduction)
+    sums_bias = "bias" in wrt and "logits" in wrt and scale == 1 and dtype == loss_dtype
+    in_one_step = (
+        options.reduction != "none"
+        and not options.return_argmax
+        and (wrt in ((), ("logits",)) or (wrt == ("logits", "bias") and sums_bias))
+        and (dense or label_dtype.kind in "biu")
+        and (sample_weight is None or sample_weight[0] in (rows, kept))
+        and (class_weight is None or (not dense and axis == len(rows)))
     )
+    one_step = kernel_options, counting, axis, dense, dtype if wrt else None
     return LossPlan(
         function,
         options,
@@ -213,8 +217,10 @@ def loss_rule(
         dtype,
         loss_dtype,
         loss_dtype.name,
-        ignored_label,
         kernel_options,
+        counting,
+        sums_bias,
+        one_step if in_one_step else None,
         tuple(results),
     )
 

@@ -14,15 +14,11 @@ import numpy as np
 from ..._array_methods import tracing
 from ..._arrays import Array
 from ..._op import Expr, Op, Spec, defer
-from .._dtypes import FLOAT32, FLOAT64
+from ..._runtime import KERNELS
+from .._dtypes import FLOAT64
 
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None
-# Read as unsigned, negative floats and NaN lie above 1, so one pass clears the usual chances.
-_BITS_OF_ONE: dict[Any, Any] = {
-    FLOAT32: np.float32(1).view(np.uint32),
-    FLOAT64: np.float64(1).view(np.uint64),
-}
 
 
 def _generator(function: str, rng: Any) -> Any:
@@ -68,8 +64,7 @@ def check_chances(function: str, p: Array) -> None:
     """Refuse chances outside [0, 1], and name the worst."""
     if p.size == 0 or (p.size == 1 and 0 <= p.item() <= 1):
         return
-    one = _BITS_OF_ONE.get(p.dtype)
-    if one is not None and np.maximum.reduce(p.view(one.dtype), None) <= one:
+    if KERNELS["float64" if p.itemsize == 8 else "float32"].are_plain_chances(p):
         return
     with np.errstate(invalid="ignore"):
         if p.min() >= 0 and p.max() <= 1:
