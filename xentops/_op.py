@@ -134,16 +134,6 @@ def is_dask(value: object) -> bool:
     return type(value).__module__.startswith("dask.array")
 
 
-def held_array(name: str, value: Any) -> Array:
-    """Convert what a graph or a plan is to read. A Dask array would be loaded whole."""
-    if is_dask(value):
-        raise TypeError(
-            f"{name} is a Dask array, which lazy code cannot take; "
-            "call .compute() on it, or run the lazy code inside map_blocks"
-        )
-    return as_array(name, value)
-
-
 _BORROWERS = {"arange", "eye"} | {
     name + suffix for name in ("empty", "full", "ones", "zeros") for suffix in ("", "_like")
 }
@@ -312,7 +302,7 @@ def as_expr(value: Any) -> Expr:
     if type(value) is Symbolic:
         node = defer(SIZE, (), {"size": value})
     else:
-        node = constant(snapshot(held_array("operand", value)))
+        node = constant(snapshot(as_array("operand", value)))
     node.weak = is_weak(value)
     return node
 

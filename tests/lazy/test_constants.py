@@ -61,6 +61,17 @@ def test_a_change_after_tracing(dtype, rows):
     assert f(np.ones((1, 1))) == 2 * rows
 
 
+def test_an_inner_gradient_is_taken_at_the_numbers_of_its_time():
+    def f(w):
+        point, total = np.zeros(2), 0
+        for _ in range(3):
+            point += 1
+            total = total + xo.grad(lambda p: (w * p**2).sum())(point).sum()
+        return total
+
+    assert xo.grad(f)(1.0) == xo.jit(f)(1.0) == f(1.0) == 24
+
+
 def test_uses_of_an_unchanged_array_share_one_copy():
     data = normal(1000, 100)
     data[0, 0] = np.nan

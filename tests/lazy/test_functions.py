@@ -26,6 +26,15 @@ def test_importing_xentops_leaves_the_lazy_layer_unloaded():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.parametrize(
+    "made",
+    ["pickle.load(sys.stdin.buffer)", "xo.shape.as_size('n') * 0.5", "xo.bernoulli(1, ['n'])"],
+)
+def test_a_node_can_come_before_the_lazy_layer_is_loaded(made):
+    code = f"import pickle, sys, numpy as np, xentops as xo; assert np.sum({made}).eval(n=2) > 0"
+    subprocess.run([sys.executable, "-c", code], input=pickle.dumps(xo.lazy(1)), check=True)
+
+
 def test_function_returns_as_its_outputs_were_given():
     x, y = xo.placeholder("x", ("n",)), xo.placeholder("y", (), np.int8)
     assert_same(xo.function([x, y], x * y)([1, 2], y=3), [3.0, 6.0])
@@ -50,6 +59,7 @@ def test_bad_calls():
         (TypeError, "int8", lambda: xo.gradients(x.sum(), y)),
         (TypeError, "argnums", lambda: xo.grad(np.sum, 1)(np.ones(2))),
         (TypeError, "complex", lambda: xo.grad(lambda x: abs(x * 1j).sum())(np.ones(2))),
+        (TypeError, "single index", lambda: x[None].at[0][1].set(2)),
         (TypeError, "got object", lambda: xo.jit(lambda x: x)(object())),
     ]:
         with pytest.raises(error, match=message):

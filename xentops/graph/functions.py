@@ -42,10 +42,11 @@ class Function:
     ) -> None:
         self.inputs, self.rewrite = list(inputs), rewrite
         self._names = [x.params["name"] for x in inputs]
-        self._targets = [leaf.params["array"] for leaf in updates]
         self._plans = PlanCache()
         results = tuple(outputs) if isinstance(outputs, list) else outputs
         new_values = [_new_value(leaf, value) for leaf, value in updates.items()]
+        self._targets = [leaf.params["array"] for leaf in updates]
+        self._check_targets()
         leaves: list[Any] = []
         self._outline = trees.flatten((results, new_values) if updates else results, leaves)
         self.outputs = [as_expr(leaf) for leaf in leaves]
@@ -86,12 +87,15 @@ class Function:
             self._plans.add(shapes, plan)
         if not self._targets:
             return plan(*arrays)
-        if not all(target.flags.writeable for target in self._targets):
-            raise ValueError("function: an array in updates is read-only")
+        self._check_targets()
         results, new_values = plan(*arrays)
         for target, value in zip(self._targets, new_values, strict=True):
             target[...] = value
         return results
+
+    def _check_targets(self) -> None:
+        if not all(target.flags.writeable for target in self._targets):
+            raise ValueError("function: an array in updates is read-only")
 
     def _inline(self, values: Sequence[Any]) -> Any:
         if self._targets:
@@ -105,8 +109,6 @@ class Function:
 def _new_value(leaf: Any, value: Any) -> Expr:
     if not isinstance(leaf, Expr) or leaf.op is not LAZY:
         raise TypeError(f"function: the keys of updates must come from xentops.lazy, got {leaf!r}")
-    if not leaf.params["array"].flags.writeable:
-        raise ValueError("function: an array in updates is read-only")
     new = astype(as_expr(value), leaf.dtype, casting="same_kind")
     return new if new.shape == leaf.shape else defer(_UPDATE, (new,), {"shape": leaf.shape})
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._arrays import Array
-from .._op import LAZY, PLACEHOLDER, Expr, Spec, array_spec, held_array
+from .._arrays import Array, as_array
+from .._op import LAZY, PLACEHOLDER, Expr, Spec, array_spec
 from ..shape import ShapeError, as_shape, size_name, substitute
 
 
@@ -26,7 +26,7 @@ def lazy(array: ArrayLike) -> Expr:
     """
     if isinstance(array, Expr):
         return array
-    held = held_array("array", array)
+    held = as_array("array", array)
     return Expr(LAZY, (), {"array": held}, array_spec(held))
 
 
@@ -62,7 +62,7 @@ def placeholder(name: str, shape: Any, dtype: DTypeLike = np.float64) -> Expr:
 def convert(leaf: Expr, value: Any) -> Array:
     """Return a placeholder's value in its dtype, unless that would change the value's meaning."""
     name, dtype = leaf.params["name"], leaf.dtype
-    array = held_array(name, value)
+    array = as_array(name, value)
     if array.dtype == dtype:
         return array
     whole = dtype.kind in "iu" and array.dtype.kind in "iu"

@@ -119,12 +119,12 @@ def explain(expr_or_function: Any, *args: Any, **kwargs: Any) -> Report:
     ['fuse_logsumexp']
     """
     subject = expr_or_function
-    leaves: list[Any] = []
     if isinstance(subject, Function):
         sizes = bind_sizes(subject.inputs, subject.arrays(args, kwargs)) if args or kwargs else None
         return Report(subject.outputs, sizes, subject.rewrite)
     if callable(subject):
-        return Report(trace(subject, trees.flatten((args, kwargs), leaves), leaves)[1], None, True)
+        return Report(trace(subject, args, kwargs)[1], None, True)
+    leaves: list[Any] = []
     trees.flatten(subject, leaves)
     if args or kwargs or Expr not in map(type, leaves):
         raise TypeError("explain takes lazy values alone, or a function with its arguments")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from .. import _array_methods  # by module, so that cloudpickle does not meet its ContextVar
 from .._array_methods import call_traced
@@ -21,9 +22,10 @@ _Function = Callable[..., Any]
 
 
 def trace(
-    f: _Function, arguments: trees.Outline, leaves: Sequence[Any]
+    f: _Function, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[list[Expr], list[Expr], trees.Outline]:
-    """Call `f` on placeholders for flattened (args, kwargs); return them and its results."""
+    """Call `f` on placeholders for its arguments; return them and its flattened results."""
+    leaves: list[Any] = []
     parameters: list[Expr] = []
 
     def stand_in(outline: trees.Outline) -> Expr:
@@ -35,7 +37,7 @@ def trace(
         return node
 
     outputs: list[Any] = []
-    args, kwargs = trees.unflatten(arguments, stand_in)
+    args, kwargs = trees.unflatten(trees.flatten((args, kwargs), leaves), stand_in)
     outline = trees.flatten(call_traced(f, args, kwargs), outputs)
     return parameters, [as_expr(x) for x in outputs], outline
 
@@ -58,19 +60,27 @@ def jit(f: _Function) -> _Function:
     """
     _check_callable("jit", f)
     plans = PlanCache()
-    flatten = trees.flatten
 
     @functools.wraps(f)
     def jitted(*args: Any, **kwargs: Any) -> Any:
         if _array_methods.tracing.get():
             return f(*args, **kwargs)
-        leaves: list[Any] = []
-        key = flatten((args, kwargs) if kwargs else args, leaves), not kwargs
+        # Plain arrays by position need no flattening, which a small call would feel.
+        leaves: Any = args
+        key: Any = ()
+        for x in args:
+            if type(x) is not ndarray:
+                key = None
+                break
+            key += x.shape, x.dtype
+        if key is None or kwargs:
+            leaves = []
+            key = trees.flatten((args, kwargs) if kwargs else args, leaves), not kwargs
         plan = plans.get(key)
         if plan is None:
             if Expr in map(type, leaves):
                 return f(*args, **kwargs)
-            parameters, outputs, outline = trace(f, flatten((args, kwargs), []), leaves)
+            parameters, outputs, outline = trace(f, args, kwargs)
             plan = plans.add(key, make_plan(outputs, outline, [[x] for x in parameters], {}))
         return plan(*leaves)
 

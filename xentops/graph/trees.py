@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
-from .._op import Expr, as_expr, held_array
+from .._arrays import as_array
+from .._op import Expr, as_expr
 from ..shape import Symbolic
 
 # A hashable description of a tree. Plain tuples, since `jit` builds one on every call:
@@ -52,7 +53,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
     if isinstance(tree, _STATIC_TYPES):
         return STATIC, kind, tree
     if hasattr(tree, "__array__") or kind is np.random.Generator:
-        return flatten(held_array("argument", tree), leaves)
+        return flatten(as_array("argument", tree), leaves)
     raise TypeError(
         f"a traced function takes and returns arrays, numbers, and tuples, lists and dicts of "
         f"them; got {kind.__name__}, so pass its arrays instead, or close over it"

@@ -40,18 +40,14 @@ def with_scale(op: Op, scale: Any) -> Callable[..., Any]:
         dtype = result_dtype(name, x.dtype, numpy_path=True)
         if is_real(dtype):
             dtype = compute_dtype(dtype)  # half precision would round the product, or overflow
-        results = op(SCALED(_cast(x, dtype), scale.astype(dtype)), *others, **params)
+        results = op(SCALED(x.astype(dtype), scale.astype(dtype)), *others, **params)
         if type(results) is not tuple:
-            return _cast(results, unscaled.dtype)
+            return results.astype(unscaled.dtype)
         # A loss is followed by its gradients, of which the first input's passes the product too.
         gradients = dict(enumerate(params.get("wrt", ()), 1))
         return tuple(
-            _cast(result * scale if gradients.get(i) == name else result, unscaled[i].dtype)
+            (result * scale if gradients.get(i) == name else result).astype(unscaled[i].dtype)
             for i, result in enumerate(results)
         )
 
     return call
-
-
-def _cast(value: Any, dtype: Any) -> Any:
-    return value if value.dtype == dtype else value.astype(dtype)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._op import Expr, Op, Spec, as_expr, defer, held_array, is_floating, is_weak
+from .._arrays import Array, as_array
+from .._op import Expr, Op, Spec, as_expr, defer, is_floating, is_weak
 from ..shape import ShapeError, Symbolic, as_shape, broadcasts_to
 
 
@@ -49,7 +49,7 @@ def custom_op(
         return Spec(as_shape(shape(*[x.shape for x in inputs])), _float_dtype(inputs))
 
     def run(spec: Spec, *arrays: Array) -> Array:
-        result = held_array(f"{name}: the result", forward(*map(_read_only, arrays)))
+        result = as_array(f"{name}: the result", forward(*map(_read_only, arrays)))
         if result.shape != spec.shape:
             raise ShapeError(
                 f"{name}: the result has shape {result.shape}, but {spec.shape} was declared"
@@ -85,12 +85,15 @@ def custom_op(
     @functools.wraps(forward)
     def call(*args: Any) -> Any:
         lazy = any(type(a) in (Expr, Symbolic) for a in args)
-        inputs = [as_expr(a) if lazy else held_array("argument", a) for a in args]
+        inputs = [as_expr(a) if lazy else as_array("argument", a) for a in args]
         # A Python float takes the arrays' precision, as in NumPy.
         weak = [is_weak(a) and x.dtype.kind == "f" for a, x in zip(args, inputs, strict=True)]
         dtype = _float_dtype([x for x, yields in zip(inputs, weak, strict=True) if not yields])
         inputs = [x.astype(dtype) if yields else x for x, yields in zip(inputs, weak, strict=True)]
-        return defer(op, inputs, {}) if lazy else _unwrap(op.impl(*inputs))
+        if lazy:
+            return defer(op, inputs, {})
+        result = op.impl(*inputs)
+        return result if result.ndim else result[()]
 
     return call
 
@@ -98,10 +101,6 @@ def custom_op(
 def _float_dtype(inputs: Sequence[Any]) -> np.dtype[Any]:
     dtypes = [x.dtype for x in inputs if is_floating(x.dtype) or x.dtype.kind == "c"]
     return np.result_type(*dtypes or [np.float64])
-
-
-def _unwrap(result: Array) -> Any:
-    return result if result.ndim else result[()]
 
 
 def _read_only(array: Array) -> Array:

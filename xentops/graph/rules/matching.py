@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._op import CONSTANT, Expr, Op, is_floating
+from ..._op import CONSTANT, Expr, Op
+from ...ops import _dtypes
 from ...ops._rules import class_axes
 from ...ops.basics import BROADCAST_TO, RESHAPE
+from ...ops.basics.reductions import Axes
 from ...shape import pad_shape, reduce_shape
-
-Axes = tuple[int, ...]
 
 
 def number(node: Expr) -> Any:
@@ -22,12 +22,12 @@ def number(node: Expr) -> Any:
 
 def is_real(node: Expr) -> bool:
     """Tell whether the kernels can read this node."""
-    return node.dtype.kind in "biu" or is_kernel_float(node)
+    return _dtypes.is_real(node.dtype)
 
 
 def is_kernel_float(node: Expr) -> bool:
     """Tell whether the kernels return this node's dtype."""
-    return is_floating(node.dtype) and node.dtype.itemsize <= 8
+    return node.dtype.kind not in "biu" and is_real(node)
 
 
 def unreshaped(node: Expr) -> Expr:

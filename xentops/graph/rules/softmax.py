@@ -26,12 +26,12 @@ from ...ops.basics import (
     WHERE,
 )
 from ...ops.basics.layout import reshape
+from ...ops.basics.reductions import Axes
 from ...ops.logsumexp import LOGSUMEXP, logsumexp
 from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
 from ..rewriting import rewrite, used_once
 from .matching import (
-    Axes,
     aligned_reduction,
     axes_of,
     axis_param,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -241,13 +241,23 @@ SCATTER_SET = Op("at.set", (), _infer_scatter, _scatter_set, _set_pullback, in_p
 
 @handles("at")
 class _At:
-    """What ``x.at`` and ``x.at[index]`` return."""
+    """What ``x.at`` returns."""
 
-    def __init__(self, x: Expr, key: Any = Ellipsis) -> None:
+    def __init__(self, x: Expr) -> None:
+        self._x = x
+
+    def __getitem__(self, key: Any) -> _Place:
+        return _Place(self._x, key)
+
+
+class _Place:
+    """What ``x.at[index]`` returns."""
+
+    def __init__(self, x: Expr, key: Any) -> None:
         self._x, self._key = x, key
 
-    def __getitem__(self, key: Any) -> _At:
-        return _At(self._x, key)
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise TypeError("at takes a single index; write x.at[i, j] for x.at[i][j]")
 
     def add(self, y: Any) -> Expr:
         """Return `x` with `y` added at the index, once for each time a position occurs."""
