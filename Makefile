@@ -19,11 +19,11 @@ stress: .venv/built .venv/extra-test
 	$(BIN)/python -m pytest -m stress $(ARGS)
 	$(BIN)/python -m pytest -m hypothesis --hypothesis-profile=$(PROFILE) $(ARGS)
 
-sanitize: copy-sanitize .venv/extra-test .venv/build-tools
+sanitize: copy-sanitize .venv/extra-test .venv/extra-build
 	cd build/$@ && PYTHON=$(abspath $(BIN))/python $(CURDIR)/.ci/$@ \
 		--hypothesis-profile=$(PROFILE) $(ARGS)
 
-arm: copy-arm .venv/build-tools
+arm: copy-arm .venv/extra-build
 	cd build/$@ && PYTHON=$(abspath $(BIN))/python $(CURDIR)/.ci/$@ \
 		--hypothesis-profile=$(PROFILE) $(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
 
@@ -58,15 +58,10 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/build-tools: pyproject.toml | $(BIN)/python
-	$(BIN)/python -c "import tomllib; \
-	print(*tomllib.load(open('$<', 'rb'))['build-system']['requires'], sep='\n')" > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
-	touch $@
-
-# Read from pyproject.toml, since asking pip for an extra would build the kernels again.
+# An extra, or "build" for the build's own needs. Asking pip for one would build the kernels again.
 .venv/extra-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -c "import tomllib; project = tomllib.load(open('$<', 'rb'))['project']; \
-	print(*project['dependencies'], *project['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -c "import tomllib; toml = tomllib.load(open('$<', 'rb')); project = toml['project']; \
+	extras = project['optional-dependencies'] | {'build': toml['build-system']['requires']}; \
+	print(*project['dependencies'], *extras['$*'], sep='\n')" > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
 	touch $@

@@ -10,7 +10,8 @@ from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.sampling.bernoulli import bernoulli
 from .ops.sampling.dropout import dropout, dropout_grad
-from .ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
+from .ops.softmax import log_softmax, softmax
+from .ops.softmax_grad import log_softmax_grad, softmax_grad
 from .ops.windows.patches import col2im, im2col
 from .ops.windows.pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_pool2d_grad
 from .shape import ShapeError

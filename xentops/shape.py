@@ -27,7 +27,6 @@ from ._sizes import maximum as maximum
 from ._sizes import minimum as minimum
 from ._sizes import size_name as size_name
 from ._sizes import substitute as substitute
-from ._windows import window_count as window_count
 
 Shape: TypeAlias = tuple[Any, ...]  # of sizes; eager code knows that they are ints
 Axis: TypeAlias = int | Sequence[int] | None
@@ -204,3 +203,38 @@ class Slice(NamedTuple):
             high = size if stop is None else minimum(_sizes.wrap(stop, size), size)
             span = high - maximum(_sizes.wrap(start, size), 0)
         return maximum(ceil_div(span, step), 0)
+
+
+# Sliding windows
+
+
+def window_count(
+    size: Size,
+    kernel: int,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+    ceil_mode: bool = False,
+) -> Size:
+    """Return how many windows lie along an axis; below 1 if the window does not fit.
+
+    Parameters
+    ----------
+    size : int or symbolic size
+        The axis' length, without padding.
+    kernel, stride, padding, dilation : int
+        The window's taps, its step, the padding at each end and the taps' spacing.
+    ceil_mode : bool
+        Count a last window that hangs over the padding, unless it starts in it.
+
+    Examples
+    --------
+    >>> from xentops.shape import window_count
+    >>> window_count(5, 2, 2), window_count(5, 2, 2, ceil_mode=True)
+    (2, 3)
+    """
+    # Where the last window may start, from the end of the axis. It does not depend on `size`.
+    last_start = 2 * padding - (kernel - 1) * dilation - 1
+    if ceil_mode:
+        last_start = min(last_start + stride - 1, padding - 1)
+    return (size + last_start) // stride + 1

@@ -10,7 +10,7 @@ import dask.array as da
 
 from .._arrays import as_array, is_masked, named_error
 from .._op import Op
-from . import loss, softmax, windows
+from . import loss, sampling, softmax, windows
 
 # By op name: called with the op, its inputs, what its shape rule gave, and its params.
 ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -27,9 +27,9 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
     "avg_pool2d_grad": windows.by_image,
     "im2col": windows.by_image,
     "col2im": windows.by_image,
-    "dropout": windows.draw,
-    "dropout_grad": windows.dropout_grad,
-    "bernoulli": windows.draw,
+    "dropout": sampling.draw,
+    "dropout_grad": sampling.dropout_grad,
+    "bernoulli": sampling.draw,
 }
 
 

@@ -153,6 +153,12 @@ class Grid:
             result = reduce(result, _add, summed)
         return result[tuple(slice(None) if dim in dims else 0 for dim in self.dims)]
 
+    def collect_all(self, cells: Any, specs: Any) -> Any:
+        """Join the one result, or the tuple of results, of an op that spans every dimension."""
+        if isinstance(specs, Spec):
+            return self.collect(cells, None, specs, self.dims)
+        return tuple(self.collect(cells, i, spec, self.dims) for i, spec in enumerate(specs))
+
 
 def _add(parts: Any, axis: Dims, keepdims: bool) -> Any:
     return parts.sum(axis, keepdims=keepdims)

@@ -18,7 +18,8 @@ from ..ops import softmax_numpy
 from ..ops._dtypes import FLOAT64, DType, compute_dtype, is_real
 from ..ops._rules import class_axes
 from ..ops.logsumexp import LOGSUMEXP, logsumexp
-from ..ops.softmax import LOG_SOFTMAX, LOG_SOFTMAX_GRAD
+from ..ops.softmax import LOG_SOFTMAX
+from ..ops.softmax_grad import LOG_SOFTMAX_GRAD
 from ..shape import reduce_shape
 from .grid import Dims, Grid, Operand, broadcast_operand, reduce
 
@@ -106,7 +107,7 @@ def softmax(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any, scale: float) 
         cells = rows.map(op.name, partial(_normalize, dtype, op is LOG_SOFTMAX, scale), summary)
     else:
         cells = rows.map(op.name, partial(op, axis=axis, scale=scale))
-    return rows.grid.collect(cells, None, spec, rows.grid.dims)
+    return rows.grid.collect_all(cells, spec)
 
 
 def _summarize_sum(dtype: DType, axes: Dims, scale: float, x: Array, *others: Any) -> Array:
@@ -139,12 +140,8 @@ def log_sum(
     else:
         params = {"axis": axis, "scale": scale, "keepdims": True, "return_sign": return_sign}
         cells = rows.map(op.name, partial(op, **params))
-    results = [
-        grid.collect(
-            cells, i if return_sign else None, Spec(rows.kept_shape, spec.dtype), grid.dims
-        )
-        for i, spec in enumerate(specs)
-    ]
+    kept = [Spec(rows.kept_shape, spec.dtype) for spec in specs]
+    results = grid.collect_all(cells, kept) if return_sign else [grid.collect_all(cells, kept[0])]
     if not keepdims:
         results = [result.squeeze(rows.axes) for result in results]
     return tuple(results) if return_sign else results[0]
@@ -167,8 +164,8 @@ def softmax_grad(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any) -> Any:
     if rows.split:
         kind = compute_dtype(spec.dtype), op is LOG_SOFTMAX_GRAD
         sums = rows.map("upstream_sum", partial(_upstream_sum, *kind, rows.axes))
-        total = grid.collect(sums, None, Spec(rows.kept_shape, FLOAT64), grid.dims)
+        total = grid.collect_all(sums, Spec(rows.kept_shape, FLOAT64))
         cells = rows.map(op.name, partial(_gradient, *kind), total)
     else:
         cells = rows.map(op.name, partial(op, axis=axis))
-    return grid.collect(cells, None, spec, grid.dims)
+    return grid.collect_all(cells, spec)

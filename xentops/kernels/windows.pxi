@@ -1,6 +1,6 @@
 # What pooling and patches share: which pixels a window covers, and the reverse.
 
-# One spatial axis, as xentops._windows.geometry packs it.
+# One spatial axis, as xentops.ops.windows.rules packs it.
 cdef struct Slide:
     int64_t size  # of the image
     int64_t count  # of windows

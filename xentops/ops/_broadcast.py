@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arrays import Array
 from .._runtime import KERNELS
-from ..shape import Shape
+from ..shape import Shape, pad_shape
 from ._dtypes import DType, compute_dtype, result_dtype
 from ._rules import axis_bits, cached, check_broadcast
 
@@ -48,7 +48,7 @@ def sum_to_shape(array: Array, shape: Shape) -> Array:
 @cached
 def _sum_rule(full: Shape, dtype: DType, shape: Shape) -> tuple[DType, str, Shape, int]:
     check_broadcast("the sum", shape, "its terms", full)
-    kept_shape = (1,) * (len(full) - len(shape)) + shape
+    kept_shape = pad_shape(shape, len(full))
     dtype = result_dtype("array", dtype)
     axes = axis_bits(axis for axis, size in enumerate(kept_shape) if size == 1)
     return dtype, compute_dtype(dtype).name, kept_shape, axes

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
@@ -48,6 +50,11 @@ def check_broadcast(name: str, shape: Shape, target_name: str, target: Shape) ->
             f"{name} has shape {shape}, which does not broadcast to the shape of {target_name}, "
             f"{target}"
         )
+
+
+def check_size(shape: Shape, dtype: DType) -> None:
+    if math.prod(max(size, 1) for size in shape) * dtype.itemsize > sys.maxsize:
+        raise ValueError(f"the result, of shape {shape}, would be larger than any array can be")
 
 
 def check_bias_and_where(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,15 +16,15 @@ from ..._runtime import KERNELS
 from ...shape import Shape, is_symbolic
 from .._arguments import accept, sizes_of
 from .._dtypes import BOOL, DType, compute_dtype, result_dtype
-from .._rules import cached, check_broadcast, names_errors
+from .._rules import cached, check_broadcast, check_size, names_errors
 from .keys import Place, check_chances, key_for, new_key
 
 
 @names_errors
 def _bernoulli_rule(_function: str, p_shape: Shape, dtype: DType, shape: Shape) -> str:
     check_broadcast("p", p_shape, "the draw", shape)
-    if not is_symbolic(shape) and math.prod(max(size, 1) for size in shape) > sys.maxsize:
-        raise ValueError(f"shape {shape} is larger than any array can be")
+    if not is_symbolic(shape):
+        check_size(shape, BOOL)
     return compute_dtype(result_dtype("p", dtype)).name
 
 
@@ -36,16 +34,6 @@ _cached_bernoulli_rule = cached(_bernoulli_rule)
 def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
     _bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
     return Spec(shape, BOOL)
-
-
-def _check_draw(p: Any, shape: Shape) -> str:
-    """Check what is known of the arguments, and name the kernels."""
-    concrete = type(p) is ndarray and not is_symbolic(shape)
-    rule = _cached_bernoulli_rule if concrete else _bernoulli_rule
-    precision = rule("bernoulli", p.shape, p.dtype, shape)
-    if type(p) is ndarray:
-        check_chances("bernoulli", p)
-    return precision
 
 
 def _draw(precision: str, p: Array, key: Array, shape: Shape, place: Place) -> Any:
@@ -60,7 +48,9 @@ def _draw(precision: str, p: Array, key: Array, shape: Shape, place: Place) -> A
 
 
 def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
-    return _draw(_check_draw(p, shape), p, key, shape, place)
+    precision = _cached_bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
+    check_chances("bernoulli", p)
+    return _draw(precision, p, key, shape, place)
 
 
 BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
@@ -96,13 +86,17 @@ def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: An
         else:
             KERNELS["float64"].bernoulli(None, p, new_key(name, rng), result, None)
             return result if result.ndim else result[()]
-    p = accept(name, "p", p)
-    if type(shape) is not tuple:
-        shape = np.shape(p) if shape is None else shape if np.iterable(shape) else (shape,)
-    sizes = sizes_of(name, shape)
-    lazy = type(p) is Expr or (sizes is not shape and is_symbolic(sizes))
-    precision = _check_draw(p, sizes)
+    chances = accept(name, "p", p)
+    if shape is None:
+        sizes, lazy = chances.shape, type(chances) is Expr
+    else:
+        sizes = sizes_of(name, shape if type(shape) is tuple or np.iterable(shape) else (shape,))
+        lazy = type(chances) is Expr or (sizes is not shape and is_symbolic(sizes))
+    rule = _bernoulli_rule if lazy else _cached_bernoulli_rule
+    precision = rule(name, chances.shape, chances.dtype, sizes)
+    if type(chances) is ndarray:
+        check_chances(name, chances)
     key = key_for(name, rng, lazy)
-    if type(key) is type(p) is ndarray:
-        return _draw(precision, p, key, sizes, None)
-    return BERNOULLI(p, key, shape=sizes)
+    if type(key) is type(chances) is ndarray:
+        return _draw(precision, chances, key, sizes, None)
+    return BERNOULLI(chances, key, shape=sizes)

@@ -11,21 +11,19 @@ from numpy.typing import ArrayLike
 from ..._arrays import Array
 from ..._op import Op, Spec
 from ..._runtime import KERNELS
-from ..._windows import Window, patch_window
 from ...shape import Shape
 from .._arguments import accept, sizes_of
 from .._dtypes import DType
 from .._rules import cached, names_errors
+from .options import Pair, Window, patch_window, window_maker
 from .rules import (
     Call,
-    Pair,
     call_with_shape,
     check_image_shape,
     check_images,
     check_same,
     plan_call,
     window_counts,
-    window_maker,
 )
 
 _window = window_maker(patch_window)

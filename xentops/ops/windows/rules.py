@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import math
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+import struct
+from typing import Any, NamedTuple
 
 from ..._op import Op, Spec, defer
-from ..._windows import Window, geometry, window_count
-from ...shape import Shape, ShapeError, at_least, is_symbolic, same_shape
+from ...shape import Shape, ShapeError, at_least, is_symbolic, same_shape, window_count
 from .._arguments import accept
 from .._dtypes import DType, compute_dtype, result_dtype
-from .._rules import cached, names_errors
-
-Pair: TypeAlias = int | tuple[int, int] | list[int]
-_SIMPLE = frozenset({int, bool, type(None)})
+from .._rules import check_size
+from .options import Window
 
 
 class Call(NamedTuple):
@@ -29,38 +24,6 @@ class Call(NamedTuple):
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
-
-
-def window_maker(make: Callable[..., Window]) -> Callable[..., Window]:
-    """Wrap `make` to take the function's name first, and to remember the usual options.
-
-    The `last` option is the dilation of patches, or the ceil_mode of pooling.
-    """
-
-    @names_errors
-    def checked(_function: str, *options: Any) -> Window:
-        return make(*options)
-
-    remembered = cached(checked, typed=True)
-
-    def window(function: str, kernel: Any, stride: Any, padding: Any, last: Any) -> Window:
-        if (
-            type(kernel) is type(padding) is int
-            and type(stride) in _SIMPLE
-            and type(last) in _SIMPLE
-        ):
-            return remembered(function, kernel, stride, padding, last)
-        for option in (kernel, stride, padding, last):
-            # The cache tells 2 from 2.0, but not (2, 2) from (2.0, 2.0).
-            if type(option) not in _SIMPLE and not (
-                type(option) is tuple
-                and len(option) == 2
-                and type(option[0]) is type(option[1]) is int
-            ):
-                return checked(function, kernel, stride, padding, last)
-        return remembered(function, kernel, stride, padding, last)
-
-    return window
 
 
 def check_images(name: str, shape: Shape) -> None:
@@ -102,6 +65,14 @@ def window_counts(images: Shape, window: Window) -> Shape:
     return counts
 
 
+def _geometry(window: Window, height: int, width: int) -> bytes:
+    """Pack a window on an image as the kernels read it."""
+    return b"".join(
+        struct.pack("6q", size, window_count(size, *slide), *slide[:4])
+        for size, slide in zip((height, width), window, strict=True)
+    )
+
+
 def plan_call(
     name: str, dtype: DType, result: Shape, images: Shape = (), window: Window | None = None
 ) -> Call:
@@ -110,6 +81,5 @@ def plan_call(
     call = Call(compute_dtype(dtype).name, result, dtype)
     if is_symbolic((result, images)):
         return call
-    if math.prod(max(size, 1) for size in result) * dtype.itemsize > sys.maxsize:
-        raise ValueError(f"the result, of shape {result}, would be larger than any array can be")
-    return call if window is None else call._replace(geometry=geometry(window, *images[2:]))
+    check_size(result, dtype)
+    return call if window is None else call._replace(geometry=_geometry(window, *images[2:]))

@@ -1,47 +1,18 @@
-"""The arithmetic of sliding windows, for ints and symbolic sizes alike."""
+"""A window's options, and their checks."""
 
 from __future__ import annotations
 
 import operator
-import struct
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
-from ._sizes import Size
+from .._rules import cached, names_errors
+
+Pair: TypeAlias = int | tuple[int, int] | list[int]
+_SIMPLE = frozenset({int, bool, type(None)})
 
 # Keeps the kernels' products of two options, and their places within a window, from overflowing.
 LARGEST_OPTION = 2**31 - 1
-
-
-def window_count(
-    size: Size,
-    kernel: int,
-    stride: int = 1,
-    padding: int = 0,
-    dilation: int = 1,
-    ceil_mode: bool = False,
-) -> Size:
-    """Return how many windows lie along an axis; below 1 if the window does not fit.
-
-    Parameters
-    ----------
-    size : int or symbolic size
-        The axis' length, without padding.
-    kernel, stride, padding, dilation : int
-        The window's taps, its step, the padding at each end and the taps' spacing.
-    ceil_mode : bool
-        Count a last window that hangs over the padding, unless it starts in it.
-
-    Examples
-    --------
-    >>> from xentops.shape import window_count
-    >>> window_count(5, 2, 2), window_count(5, 2, 2, ceil_mode=True)
-    (2, 3)
-    """
-    # Where the last window may start, from the end of the axis. It does not depend on `size`.
-    last_start = 2 * padding - (kernel - 1) * dilation - 1
-    if ceil_mode:
-        last_start = min(last_start + stride - 1, padding - 1)
-    return (size + last_start) // stride + 1
 
 
 class Slide(NamedTuple):
@@ -106,9 +77,33 @@ def pooling_window(kernel: Any, stride: Any, padding: Any, ceil_mode: Any) -> Wi
     return window
 
 
-def geometry(window: Window, height: int, width: int) -> bytes:
-    """Pack a window on an image as the kernels read it."""
-    return b"".join(
-        struct.pack("6q", size, window_count(size, *slide), *slide[:4])
-        for size, slide in zip((height, width), window, strict=True)
-    )
+def window_maker(make: Callable[..., Window]) -> Callable[..., Window]:
+    """Wrap `make` to take the function's name first, and to remember the usual options.
+
+    The `last` option is the dilation of patches, or the ceil_mode of pooling.
+    """
+
+    @names_errors
+    def checked(_function: str, *options: Any) -> Window:
+        return make(*options)
+
+    remembered = cached(checked, typed=True)
+
+    def window(function: str, kernel: Any, stride: Any, padding: Any, last: Any) -> Window:
+        if (
+            type(kernel) is type(padding) is int
+            and type(stride) in _SIMPLE
+            and type(last) in _SIMPLE
+        ):
+            return remembered(function, kernel, stride, padding, last)
+        for option in (kernel, stride, padding, last):
+            # The cache tells 2 from 2.0, but not (2, 2) from (2.0, 2.0).
+            if type(option) not in _SIMPLE and not (
+                type(option) is tuple
+                and len(option) == 2
+                and type(option[0]) is type(option[1]) is int
+            ):
+                return checked(function, kernel, stride, padding, last)
+        return remembered(function, kernel, stride, padding, last)
+
+    return window
