@@ -134,6 +134,7 @@ def is_dask(value: object) -> bool:
     return type(value).__module__.startswith("dask.array")
 
 
+_NO_SPEC = Spec((), np.dtype(object))
 _BORROWERS = {"arange", "eye"} | {
     name + suffix for name in ("empty", "full", "ones", "zeros") for suffix in ("", "_like")
 }
@@ -156,7 +157,6 @@ class Expr(ArrayMethods):
     """
 
     __slots__ = ("checks", "depth", "inputs", "op", "origin", "params", "spec")
-    __match_args__ = ("op", "inputs")
 
     def __init__(
         self,
@@ -275,9 +275,6 @@ def defer_gradients(cost: Expr, wrt: Sequence[Expr]) -> tuple[Expr, ...]:
 def is_floating(dtype: np.dtype[Any]) -> bool:
     """Tell whether values of this dtype can have a gradient."""
     return dtype.kind == "f" or (dtype.kind == "V" and dtype.name == "bfloat16")
-
-
-_NO_SPEC = Spec((), np.dtype(object))
 
 
 def array_spec(array: Any) -> Spec:

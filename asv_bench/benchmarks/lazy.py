@@ -59,6 +59,23 @@ class ValueAndGrad:
         self.jitted(*self.args)
 
 
+class SmallLoss:
+    """What tracing and dispatch add to a kernel call."""
+
+    def setup(self):
+        self.args = np.ones((8, 10), np.float32), np.zeros(8, int)
+        self.traced = xo.value_and_grad(xo.cross_entropy)
+        self.jitted = xo.jit(self.traced)
+        self.traced(*self.args)
+        self.jitted(*self.args)
+
+    def time_jit(self):
+        self.jitted(*self.args)
+
+    def time_without_jit(self):
+        self.traced(*self.args)
+
+
 class LongChain:
     params = (1000, 10_000)
     param_names = ("nodes",)

@@ -32,12 +32,12 @@ def warm_up_blas():
         matrix @ matrix
 
 
-def xentops_call(case):
+def xentops_call(case, jitted=True):
     warm_up_blas()
     args, model = make_arguments(**case.settings), MODELS[case.settings["model"]]
     if case.function == "first call":
-        return lambda: xo.jit(xo.value_and_grad(model))(*args)
-    run = xo.jit(xo.value_and_grad(model))
+        return (lambda: xo.jit(xo.value_and_grad(model))(*args)) if jitted else None
+    run = xo.jit(xo.value_and_grad(model)) if jitted else xo.value_and_grad(model)
     return lambda: run(*args)
 
 
@@ -105,12 +105,14 @@ def floor_call(case):
 
 LIBRARIES = {
     "xentops": xentops_call,
+    "xentops grad": functools.partial(xentops_call, jitted=False),
     "JAX": jax_call,
     "PyTensor": pytensor_call,
     "PyTorch": torch_call,
     "PyTorch fused": functools.partial(torch_call, fused=True),
     "floor": floor_call,
 }
+INTERFACES = ["xentops", "xentops grad"]
 
 if __name__ == "__main__":
     main(__spec__.name)

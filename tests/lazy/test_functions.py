@@ -163,6 +163,18 @@ def test_caches_keep_no_array_alive(size):
             gc.enable()
 
 
+@pytest.mark.parametrize("enabled", [True, False])
+def test_planning_leaves_the_garbage_collector_as_it_was(monkeypatch, enabled):
+    monkeypatch.setattr(plans, "_LARGE_GRAPH", 0)
+    (gc.enable if enabled else gc.disable)()
+    try:
+        with pytest.raises(TypeError, match="cannot be differentiated"):
+            xo.grad(np.spacing)(1.0)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()
+
+
 def test_caches_are_bounded():
     for n in range(plans.PlanCache.LIMIT + 5):
         assert xo.lazy(np.ones(n)).sum().eval() == n

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -23,6 +24,7 @@ from .walk import topological
 
 Plan: TypeAlias = Callable[..., Any]
 _LARGEST_HEAP_BLOCK = 31 << 20
+_LARGE_GRAPH = 10_000  # nodes
 
 
 class PlanCache(dict[Hashable, Any]):
@@ -55,11 +57,19 @@ def make_plan(
         for group in parameters
     ]
     given = {x: new for group, new in zip(parameters, arguments, strict=True) for x in group}
-    schedule = Schedule(optimize(bind(outputs, given, sizes), rewrite, []))
-    # glibc keeps freed memory up to twice the largest block it has seen freed. Without this one,
-    # which is never touched, each call would fault its buffers in anew and take twice as long.
-    np.empty(min(operator.index(schedule.peak_bytes()), _LARGEST_HEAP_BLOCK), np.uint8)
-    return generate(schedule, arguments, outline)
+    # Graphs have no cycles, yet searching a large one for them takes a third of the time.
+    pause = gc.isenabled() and len(topological(outputs)) > _LARGE_GRAPH
+    try:
+        if pause:
+            gc.disable()
+        schedule = Schedule(optimize(bind(outputs, given, sizes), rewrite, []))
+        # glibc keeps freed memory up to twice the largest block it has seen freed. Without this
+        # untouched one, each call would fault its buffers in anew and take twice as long.
+        np.empty(min(operator.index(schedule.peak_bytes()), _LARGEST_HEAP_BLOCK), np.uint8)
+        return generate(schedule, arguments, outline)
+    finally:
+        if pause:
+            gc.enable()
 
 
 def bind(

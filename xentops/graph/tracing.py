@@ -67,7 +67,7 @@ def jit(f: _Function) -> _Function:
             return f(*args, **kwargs)
         # Plain arrays by position need no flattening, which a small call would feel.
         leaves: Any = args
-        key: Any = ()
+        key: Any = []
         for x in args:
             if type(x) is not ndarray:
                 key = None
@@ -76,7 +76,7 @@ def jit(f: _Function) -> _Function:
         if key is None or kwargs:
             leaves = []
             key = trees.flatten((args, kwargs) if kwargs else args, leaves), not kwargs
-        plan = plans.get(key)
+        plan = plans.get(key := tuple(key))
         if plan is None:
             if Expr in map(type, leaves):
                 return f(*args, **kwargs)
