@@ -153,3 +153,21 @@ def test_gradients(batch):
             assert_gradients(
                 lambda *a, f=program: sum(x.sum() for x in f(*a)), *inputs, tolerance=2e-5
             )
+
+
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_programs_from_one_source_line_keep_their_plans_apart(batch):
+    for seed in range(10 * batch, 10 * batch + 10):
+        inputs, program, error, steps = draw_program(seed, SMOOTH)
+        print(seed, [a.shape for a in inputs], steps)
+        if error:
+            continue
+
+        def cost(first, *others, f=program):
+            return sum(x.sum() for x in f(first, *map(xo.lazy, others)))
+
+        traced = xo.value_and_grad(cost)
+        for factor in 1, 0.99:
+            args = [a * factor for a in inputs]
+            for actual, expected in zip(traced(*args), xo.jit(traced)(*args), strict=True):
+                assert_same(actual, expected, 1e-11)
