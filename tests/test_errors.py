@@ -1,5 +1,7 @@
 """Bad arguments get a message that names the function and the argument, and `out` is untouched."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from numpy.exceptions import AxisError
@@ -15,6 +17,8 @@ SHARED = [
     ({"axis": 1.0}, TypeError, "axis"),
     ({"axis": True}, TypeError, "axis"),
     ({"scale": np.nan}, ValueError, "scale must be finite"),
+    ({"scale": 10**400}, ValueError, "scale is too large"),
+    ({"scale": -Fraction(10**400, 3)}, ValueError, "scale is too large"),
     ({"scale": [1, 2]}, TypeError, "scale"),
     ({"scale": "2"}, TypeError, "scale"),
     ({"bias": np.ones(3)}, xo.ShapeError, r"bias has shape \(3,\)"),
@@ -29,6 +33,7 @@ LOSS = [
     ({"labels": [0, 1, -1]}, ValueError, "-1 at position 2.*ignore_index=-1"),
     ({"labels": [0, -1, 1], "ignore_index": -100}, ValueError, "-1 at position 1"),
     ({"labels": [0, 1.5, 1]}, ValueError, "1.5 at position 1"),
+    ({"labels": [0, -np.inf, 1]}, ValueError, "-inf at position 1"),
     ({"labels": [0, np.nan, 1]}, ValueError, "nan at position 1"),
     ({"labels": np.array([0, 2**64 - 1, 1], "u8"), "ignore_index": -1}, ValueError, "position 1"),
     ({"labels": [0, 1]}, xo.ShapeError, r"labels has shape \(2,\)"),
@@ -41,6 +46,9 @@ LOSS = [
     ({"reduction": "average"}, ValueError, "reduction"),
     ({"label_smoothing": 1.5}, ValueError, "label_smoothing"),
     ({"softcap": 0}, ValueError, "softcap"),
+    ({"softcap": 10**400}, ValueError, "softcap is too large"),
+    ({"z_loss": 10**400}, ValueError, "z_loss is too large"),
+    ({"label_smoothing": 10**400}, ValueError, "label_smoothing is too large"),
     ({"z_loss": -1}, ValueError, "z_loss"),
     ({"sample_weight": np.ones(4)}, xo.ShapeError, "sample_weight"),
     ({"class_weight": np.ones(3)}, xo.ShapeError, "class_weight"),
@@ -125,3 +133,7 @@ def test_gradient_functions(name):
 def test_values_that_are_not_numbers(x):
     with pytest.raises(TypeError, match=r"^softmax: x"):
         xo.softmax(x)
+
+
+def test_a_weight_beyond_float64():
+    assert_refused("logsumexp", {"b": 10**400}, ValueError, "b is too large")

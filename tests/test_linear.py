@@ -382,3 +382,15 @@ def test_argmax_prefers_the_lowest_number_to_blocks_of_minus_infinity(target, dt
             bias[first] = np.finfo(dtype).min
         argmax = xo.linear_cross_entropy(x, w, [99_995] * 2, bias=bias, return_argmax=True)[1]
         assert argmax.tolist() == [first or 0] * 2
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("held", [INF, 1e308, 1e-320])
+def test_extreme_features_raise_no_floating_point_error(held):
+    x, w = np.array([[held, -held], [1, 2]]), np.array([[0, 0.3], [4, 4], [-4, 1]])
+    labels = np.array([0, 1])
+    with np.errstate(all="raise"):
+        loss = xo.linear_cross_entropy(x, w, labels)
+        assert_array_equal(xo.linear_cross_entropy_and_grad(x, w, labels)[0], loss)
+        assert np.geterr()["invalid"] == "raise"
+    assert np.isfinite(loss) == (held < 1)

@@ -270,3 +270,23 @@ def test_a_sum_beyond_float32_is_infinite_without_a_warning(wrt):
     x[np.arange(len(x)) % 20_000 != 0] = 0  # only the last additions overflow
     labels, bias = np.ones(len(x), int), np.zeros(2)
     assert xo.cross_entropy_and_grad(x, labels, reduction="sum", bias=bias, wrt=wrt)[0] == INF
+
+
+@pytest.mark.parametrize("labels", [[0, 1], [[1, 0], [0, 1]]])
+@pytest.mark.parametrize("size", [1e-300, 1e308, INF])
+def test_extreme_weights_raise_no_floating_point_error(labels, size):
+    logits, weights = np.zeros((2, 2), np.float32), np.full(2, size)
+    with np.errstate(all="raise"):
+        for others in ({}, {"class_weight": weights}):
+            options = {"sample_weight": weights, **others}
+            loss, _ = xo.cross_entropy_and_grad(logits, labels, wrt="sample_weight", **options)
+            assert_allclose(xo.cross_entropy(logits, labels, **options), loss)
+
+
+def test_arrays_of_one_shape_are_not_mistaken_for_each_other():
+    logits, labels, values = np.log([[1.0, 3], [1, 1]]), np.array([0, 1]), np.array([1.0, 3])
+    for name in ("sample_weight", "class_weight", "bias"):
+        expected = reference.cross_entropy(logits, labels, **{name: values})
+        assert_allclose(xo.cross_entropy(logits, labels, **{name: values}), expected)
+    with pytest.raises(TypeError, match="where has dtype float64"):
+        xo.cross_entropy(logits, labels, where=values)

@@ -170,3 +170,9 @@ def test_chances_at_the_edges(dtype):
     for bad in (np.nextafter(zero, -one), np.nextafter(one, 2 * one), np.nan, -np.nan, np.inf):
         with pytest.raises(ValueError, match=r"p must be in .* at \(1,\)"):
             xo.bernoulli(np.array([0.5, bad], dtype))
+
+
+def test_chances_of_unknown_shape():
+    p = pytest.importorskip("dask.array").ones(4)
+    with pytest.raises(ValueError, match=r"^bernoulli: p has chunks of unknown size"):
+        xo.bernoulli(p[p > 0])

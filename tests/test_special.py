@@ -157,3 +157,13 @@ def test_options_on_the_numpy_path(dtype):
     assert_allclose(xo.softmax(x, **options)[:, where], scipy.special.softmax(z, 1))
     assert_allclose(xo.log_softmax(x, **options)[:, where], scipy.special.log_softmax(z, 1))
     assert_allclose(xo.logsumexp(x, 1, **options), scipy.special.logsumexp(z, 1))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
+def test_python_numbers_beyond_the_arrays_range_keep_their_value(dtype):
+    ones = np.ones(2, dtype)
+    for b in (1e300, 1e-300, 10**50):
+        assert np.isclose(xo.special.logsumexp(ones, b=b), 1 + np.log(2.0 * b))
+    assert xo.special.logsumexp(1e300, b=ones) == 1e300
+    for b in (0, 1e-5, 2, np.inf):
+        assert xo.special.logsumexp(ones, b=b).dtype == dtype

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .ops._arguments import weak_number as _weak_number
 from .ops.logsumexp import logsumexp as _logsumexp
 from .ops.softmax import log_softmax as _log_softmax
 from .ops.softmax import softmax as _softmax
@@ -89,7 +90,7 @@ def logsumexp(
     """
     # As in SciPy, a Python number takes the precision of b, and a scalar counts as a vector.
     if type(a) in (int, float, complex) and isinstance(b, np.ndarray) and b.dtype.kind in "fc":
-        a = np.array(a, np.result_type(a, b))
+        a = _weak_number("logsumexp", "a", a, b.dtype)
     if (keepdims or type(axis) is tuple) and (np.isscalar(a) or getattr(a, "ndim", 1) == 0):
         a = np.reshape(a, (1,))
     return _logsumexp(a, axis, b=b, keepdims=keepdims, return_sign=return_sign)

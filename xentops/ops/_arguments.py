@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._arrays import as_array, is_masked, named_error
-from .._op import Expr, is_dask
+from .._op import Expr, is_dask, is_floating
 from ..shape import Axis, Shape, ShapeError, as_size
-from ._dtypes import is_real, result_dtype
+from ._dtypes import DType, is_real, result_dtype
 from ._rules import check_bias_and_where, describe
 
 # The types of optional arguments that need no conversion.
@@ -24,12 +24,32 @@ def unwrapped(function: str, name: str, value: Any) -> Any:
     return accept(function, name, value) if hasattr(value, "__array__") else value
 
 
-def as_float(name: str, value: Any) -> float:
+def _as_float(name: str, value: Any) -> float:
     """Convert a real number. Python's ints and fractions may be too large for that."""
     try:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for float64, which ends at 1.8e308") from None
+
+
+def weak_number(function: str, name: str, value: Any, beside: DType) -> Any:
+    """Give a Python number the precision of an array beside it, as NumPy does.
+
+    A number that would overflow there, or become 0, keeps double precision.
+    """
+    if not (is_floating(beside) or beside.kind == "c"):
+        return value
+    dtype = np.result_type(beside, 1j) if type(value) is complex else beside
+    if 1e-4 < abs(value.real) < 6e4 and not value.imag:  # fits even float16
+        return np.array(value, dtype)
+    try:
+        wide = np.array(value if type(value) is complex else _as_float(name, value))
+    except ValueError as error:
+        raise named_error(function, error) from None
+    with np.errstate(all="ignore"):
+        narrow = wide.astype(dtype)
+    lost = np.isfinite(narrow) != np.isfinite(wide) or (narrow == 0) != (wide == 0)
+    return wide if lost else narrow
 
 
 def real_option(name: str, value: Any) -> float:
@@ -44,7 +64,7 @@ def real_option(name: str, value: Any) -> float:
             kind = "a Dask" if is_dask(value) else "a lazy" if isinstance(value, Expr) else "an"
             got = f"{kind} array of shape {value.shape}"
         raise TypeError(f"{name} must be a single real number, got {got}")
-    if not math.isfinite(number := as_float(name, value)):
+    if not math.isfinite(number := _as_float(name, value)):
         raise ValueError(f"{name} must be finite, got {value}")
     return number
 

@@ -14,7 +14,7 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
 from . import softmax_numpy
-from ._arguments import ARRAY_OR_NONE, accept_logits, accept_scale, hashable_axis
+from ._arguments import ARRAY_OR_NONE, accept_logits, accept_scale, hashable_axis, weak_number
 from ._dtypes import FLOAT32, DType, precision_of, result_dtype
 from ._lazy_scale import with_scale
 from ._results import deliver, new_rows, writable_target
@@ -262,9 +262,8 @@ def logsumexp(
     ):
         return LOGSUMEXP.impl(x, bias, where, b, axis, scale, bool(keepdims), return_sign, out)
     logits, where = accept_logits("logsumexp", "x", x, where)
-    if type(b) in (bool, int, float, complex) and logits.dtype.kind not in "biu":
-        # A Python number takes the precision of x, as in NumPy.
-        b = np.array(b, np.result_type(logits.dtype, 1j) if type(b) is complex else logits.dtype)
+    if type(b) in (bool, int, float, complex):
+        b = weak_number("logsumexp", "b", b, logits.dtype)
     return with_scale(LOGSUMEXP, scale)(
         logits,
         bias,

@@ -17,11 +17,11 @@ from .._dtypes import FLOAT64, INT64
 from .rules import LossPlan
 
 
+@np.errstate(all="ignore")
 def reject_labels(plan: LossPlan, labels: Array, origin: Any = 0) -> NoReturn:
     """Name the first bad index; `origin` is where `labels` starts in the user's array."""
     values = labels.astype(np.float64) if labels.dtype.kind not in "iu" else labels
-    with np.errstate(invalid="ignore"):
-        bad = ~((values >= 0) & (values < plan.classes) & (values % 1 == 0))
+    bad = ~((values >= 0) & (values < plan.classes) & (values % 1 == 0))
     ignore_index = plan.options.ignore_index
     if ignore_index is not None:
         bad &= values != ignore_index
@@ -105,6 +105,7 @@ class Rows:
         labels = None if plan.dense else self.labels
         return KERNELS[plan.precision].loss_divisor(labels, weights, class_weight, plan.counting)
 
+    @np.errstate(all="ignore")
     def label_mass(self) -> Array:
         """Return each row's weight for a sample_weight of 1, in the kept shape."""
         plan = self.plan
@@ -176,19 +177,18 @@ class Rows:
         factor = self.factor / self.divisor if self.divisor else 0.0
         return np.float64(factor) if self.upstream is None else self.upstream * factor
 
+    @np.errstate(all="ignore")
     def weight_gradient(self, plain_losses: Array, loss: float, mass: Array, shape: Any) -> Array:
         """Return the gradient for a sample_weight of `shape`; `mass` is `label_mass()`."""
         change = plain_losses.astype(FLOAT64)
         if self.plan.options.reduction == "mean":
-            with np.errstate(invalid="ignore"):
-                change -= times_unless_zero(mass, np.float64(loss))
+            change -= times_unless_zero(mass, np.float64(loss))
         assert self.weights is not None
         gradient = sum_to_shape(times_unless_zero(self.loss_factors(), change), self.weights.shape)
-        with np.errstate(over="ignore"):
-            return gradient.reshape(shape).astype(self.plan.dtype)
+        return gradient.reshape(shape).astype(self.plan.dtype)
 
 
+@np.errstate(all="ignore")
 def times_unless_zero(weight: Any, values: Any) -> Array:
     """Return ``weight * values``, where a zero weight also cancels infinity and NaN."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        return np.where(weight == 0, 0.0, weight * values)
+    return np.where(weight == 0, 0.0, weight * values)
