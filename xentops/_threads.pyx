@@ -173,17 +173,17 @@ cdef int run(
     global busy_threads, team_started, streak_work, streak_end
     if items == 0:
         return 0
+    if work < 2 * WORK_PER_THREAD and spares[SPARES - 1].size > scratch_bytes:
+        # The GIL is kept, so nobody can borrow the spare meanwhile.
+        run_share(task, job, items, 0, 1, spares[SPARES - 1].start)
+        return 0
+
     cdef int share, shares = min(threads_for(work), items)
     cdef size_t spacing = scratch_bytes + 2 * CACHE_LINE
     cdef Workspace space = borrow(shares * spacing)
     cdef char* scratch = space.start
     for share in range(shares):
         fence(aligned(scratch + share * spacing) + scratch_bytes, CACHE_LINE)
-    if work < 2 * WORK_PER_THREAD:
-        run_share(task, job, items, 0, 1, scratch)
-        give_back(space)
-        return 0
-
     cdef int caller = current_cpu(), team = team_for(shares)
     shares = min(shares, team)
     busy_threads += shares
