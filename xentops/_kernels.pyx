@@ -8,7 +8,7 @@ import numpy
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY, ceil, fabs, frexp, isfinite, ldexp
+from libc.math cimport INFINITY, ceil, exp2, fabs, frexp, isfinite, ldexp
 from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
                           uint64_t)
 from libc.stdlib cimport free, llabs, malloc

@@ -29,7 +29,7 @@ cdef struct Steps:
     Vec scale
     Source bias
     Source keep
-    View flags  # `where` in place, with the strides of a strip and of a vector
+    View flags  # `where` in place
     Source slope  # receives the soft cap's derivative
     Vec cap
     Vec per_cap
@@ -55,7 +55,7 @@ cdef inline Vec scaled_and_masked(void* how, Vec x, Place at) noexcept nogil:
 
 cdef inline Vec scaled_and_flagged(void* how, Vec x, Place at) noexcept nogil:
     cdef View flags = (<Steps*>how).flags
-    cdef char* own = flags.data + at.strip * flags.line_stride + at.vector * flags.lane_stride
+    cdef char* own = flags.data + at.line * flags.line_stride + at.start
     return select(nonzero_bytes(own, at.lanes), scaled(how, x, at), Vec(-INFINITY))
 
 
@@ -66,32 +66,55 @@ cdef inline Vec capped_and_masked(void* how, Vec x, Place at) noexcept nogil:
     return masked(how, t * steps.cap, at)
 
 
+cdef inline Vec flagged_values(View x, View flags, Py_ssize_t start, Py_ssize_t n) noexcept nogil:
+    cdef Vec values = load_some(<real*>x.data + start, n)
+    return select(nonzero_bytes(flags.data + start, n), values, Vec(-INFINITY))
+
+
+cdef bint mask_and_transpose(Job* job, Work* work) noexcept nogil:
+    """Load short rows that lie end to end, with -inf outside `where`, which saves transposing that
+    too. False if the layout differs, or if a later step would change -inf."""
+    cdef View x = view_of(work, X), flags = view_of(work, WHERE)
+    cdef Py_ssize_t i, classes = work.tile.classes, size = classes * work.tile.rows
+    cdef real* stage = work.buffers[<int>STAGE]
+    if work.tile.along or classes < 2 or has(work.plan, BIAS) or not 0 < <real>job.scale < INFINITY:
+        return False
+    if not (is_packed(x.code, x.line_stride) and in_reals(x.lane_stride) == classes):
+        return False
+    if flags.line_stride != 1 or flags.lane_stride != classes:
+        return False
+    for i in range(size // LANES):
+        store(stage + i * LANES, flagged_values(x, flags, i * LANES, LANES))
+    i = size - size % LANES
+    store(stage + i, flagged_values(x, flags, i, size - i))
+    x.data = <char*>stage
+    return move_across_lines(work, x, work.buffers[<int>X], True)
+
+
 cdef void load_logits(Job* job, Work* work, const real* keep) noexcept nogil:
     """Put z in X's buffer, with -inf for absent entries, and its strips' maxima in work.first.
     `keep`, if given, takes the place of `where`. A soft cap leaves its derivative in SLOPE."""
-    # Across rows, the padding is rows of its own, which should be unremarkable ones.
-    cdef double padding = -INFINITY if work.tile.along else 0.0
-    cdef Source x = source_of(work, X)
+    cdef bint flagged = has(&job.plan, WHERE) and keep == NULL and job.softcap == 0
+    cdef bint applied = flagged and mask_and_transpose(job, work)
+    cdef Source x = main_buffer(work) if applied else lines_of(work, X)
     cdef Steps steps
     work.loaded[<int>X].source = NULL
-    steps.scale, steps.bias = Vec(job.scale), source_of(work, BIAS)
+    steps.scale, steps.bias = Vec(job.scale), lines_of(work, BIAS)
     steps.flags = view_of(work, WHERE)
-    if has(&job.plan, WHERE) and keep == NULL and steps.flags.lane_stride == 1 and job.softcap == 0:
-        steps.flags.lane_stride = LANES if work.tile.along else steps.flags.line_stride
-        steps.flags.line_stride = steps.flags.line_stride if work.tile.along else LANES
-        max_strips(work, scaled_and_flagged, &steps, x, padding)
+    if flagged and steps.flags.lane_stride == 1:
+        max_strips(work, scaled_and_flagged, &steps, x)
         return
-    steps.keep = buffered(work, read_tile(work, WHERE) if keep == NULL else keep)
+    steps.keep = buffered(work, read_tile(work, WHERE) if keep == NULL and not applied else keep)
     if job.softcap != 0:
         steps.slope = buffered(work, work.buffers[<int>SLOPE])
         steps.cap, steps.per_cap = Vec(job.softcap), Vec(1 / job.softcap)
-        max_strips(work, capped_and_masked, &steps, x, padding)
+        max_strips(work, capped_and_masked, &steps, x)
     elif steps.keep.data != NULL:
-        max_strips(work, scaled_and_masked, &steps, x, padding)
+        max_strips(work, scaled_and_masked, &steps, x)
     elif job.scale != 1 or steps.bias.data != NULL:
-        max_strips(work, scaled, &steps, x, padding)
+        max_strips(work, scaled, &steps, x)
     else:
-        max_strips(work, unchanged, NULL, x, padding)
+        max_strips(work, unchanged, NULL, x)
 
 
 cdef void measure_max(Job* job, Work* work, const real* keep, Stats* stats) noexcept nogil:
@@ -106,7 +129,8 @@ cdef void measure_max(Job* job, Work* work, const real* keep, Stats* stats) noex
 
 
 cdef inline Vec exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
-    cdef Vec e = vexp(read(tiles.z, at) - shift, LIFT)
+    cdef Exp parts = lifted_exp_parts(read(tiles.z, at) - shift)
+    cdef Vec e = (parts.slope * parts.r + 1.0) * parts.power
     sums.second = sums.second + e
     return e
 
@@ -119,7 +143,7 @@ cdef void exponentiate(Work* work) noexcept nogil:
 cdef inline Vec lower_exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
     """Count the entries below the maximum, and sum their exponentials."""
     cdef Vec z = read(tiles.z, at)
-    cdef Exp e = exp_parts(z - shift, LIFT)
+    cdef Exp e = lifted_exp_parts(z - shift)
     cdef Vec fraction = e.slope * e.r + 1.0
     cdef Mask lower = z != shift  # not z - shift, which is NaN for a winner of +inf
     sums.first = add_where(lower, sums.first, Vec(1.0))
@@ -144,20 +168,30 @@ cdef inline Vec rescaled(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     return read(tiles.z, at) * row.rescale
 
 
-cdef void recall_exponentials(Job* job, Work* work) noexcept nogil:
-    """See that X's buffer holds the lifted exp(z - m), for writing."""
+cdef bint recall_exponentials(Job* job, Work* work) noexcept nogil:
+    """See that X's buffer holds the lifted exp(z - m); True if it is yet to be `rescaled`."""
     cdef Py_ssize_t g
     cdef Vec drop
     if job.plan.classes.count == 1:
-        return
+        return False
     if recomputes(work):
         load_logits(job, work, NULL)
         exponentiate(work)
-        return
+        return False
     for g in range(work.row_vectors):
         drop = drop_to(load(block_maxima(work) + g * LANES), row_vector(work, SHIFT, g))
         set_rows(work, RESCALE, g, vexp(drop, 0))
-    map_tile(work, rescaled, only(main_buffer(work)), False)
+    return True
+
+
+cdef Source recall_logits(Job* job, Work* work) noexcept nogil:
+    """Return the tile of z, for writing."""
+    cdef bint changed = has(work.plan, BIAS) or has(work.plan, WHERE)
+    if recomputes(work):
+        if job.scale == 1 and job.softcap == 0 and not changed:
+            return lines_of(work, X)
+        load_logits(job, work, NULL)
+    return main_buffer(work)
 
 
 cdef inline Vec drop_to(Vec old_max, Vec new_max) noexcept nogil:

@@ -1,7 +1,5 @@
 # Turn the statistics of loss_stats.pxi, which has the derivation, into losses and gradients.
 
-cdef real ONE = 1
-
 
 cdef void load_row_factors(const Work* work, Slot slot, double factor, real* to) noexcept nogil:
     """A float64 operand per row, or ones, times a factor; zeros in the padding."""
@@ -34,7 +32,7 @@ cdef void load_label_weights(LossJob* loss, Work* work, real* kept, real* mass) 
         store(mass + row * LANES, Vec(1.0))
     for row in range(work.tile.rows if ignoring else 0):
         kept[row] = label_of(labels, stride, row) != ignore_index
-    for row in range(work.tile.rows if loss.class_weighted else 0):
+    for row in range(work.tile.rows if weights.data != NULL else 0):
         label = label_of(labels, stride, row)
         if <uint64_t>label < <uint64_t>work.plan.classes.length:
             mass[row] = read_one(weights.data + label * weights.class_stride, weights.code)
@@ -106,7 +104,7 @@ cdef void finish_loss(Job* job, Work* work, Stats* stats, bint report) noexcept 
             lse = row.max + log_s
             value = value + lse * lse * z_loss
             mass = mass + lse * (2 * z_loss)
-        if loss.class_weighted:
+        if has(&job.plan, CLASS_WEIGHT):
             # Class weights can make a row weightless too, and then its NaN does not count.
             weight = select((own_mass == 0.0) & (value != value), zero, weight)
         if indexed:
@@ -155,14 +153,20 @@ cdef inline Vec index_gradient(Inputs tiles, Place at, RowValues* row) noexcept 
     return (read(tiles.z, at) * unlift(LIFT)) * (row.a * row.c)
 
 
+cdef inline Vec gradient_for(Vec t, Vec e, RowValues* row) noexcept nogil:
+    return ((e * unlift(LIFT) * row.a - t) - t * row.b) * row.c
+
+
+cdef inline Vec smoothed_gradient(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return gradient_for(row.d, read(tiles.z, at), row)
+
+
 cdef inline Vec dense_gradient(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     """tiles.u holds the labels' targets and tiles.v the smoothing's; either may be absent."""
-    cdef Vec t = Vec(0.0)
+    cdef Vec t = row.d if tiles.v.data == NULL else read(tiles.v, at) * row.d
     if tiles.u.data != NULL:
-        t = read(tiles.u, at) * row.e
-    if tiles.v.data != NULL:
-        t = t + read(tiles.v, at) * row.d
-    return ((read(tiles.z, at) * unlift(LIFT) * row.a - t) - t * row.b) * row.c
+        t = t + read(tiles.u, at) * row.e
+    return gradient_for(t, read(tiles.z, at), row)
 
 
 cdef inline Vec times_slope(Inputs tiles, Place at, RowValues* _row) noexcept nogil:
@@ -176,16 +180,19 @@ cdef inline Vec zero_weightless(Inputs tiles, Place at, RowValues* row) noexcept
 cdef void write_loss(Job* job, Work* work) noexcept nogil:
     cdef LossJob* loss = <LossJob*>job
     cdef real* e = work.buffers[<int>X]
-    cdef Inputs tiles = pair(main_buffer(work), dense_targets(loss, work))
+    cdef Inputs tiles = pair(main_buffer(work), dense_targets(work))
     cdef bint final = not work.irregular and job.softcap == 0
     tiles.v = smoothing_targets(loss, work)
-    recall_exponentials(job, work)
+    if recall_exponentials(job, work):
+        map_tile(work, rescaled, tiles, False)
     if has(&job.plan, LABEL):
         replace_index_labels(work, e)
-    if tiles.u.data == NULL and tiles.v.data == NULL:
-        final = map_tile(work, index_gradient, tiles, final)
-    else:
+    if tiles.u.data != NULL or tiles.v.data != NULL:
         final = map_tile(work, dense_gradient, tiles, final)
+    elif loss.smoothing != 0:
+        final = map_tile(work, smoothed_gradient, tiles, final)
+    else:
+        final = map_tile(work, index_gradient, tiles, final)
     if final:
         return
     if job.softcap != 0:
@@ -220,7 +227,6 @@ cpdef double cross_entropy(
     scale, loss.smoothing, softcap, loss.z_loss, ignore_index = options
     loss.ignoring = ignore_index is not None
     loss.ignore_index = ignore_index if loss.ignoring else 0
-    loss.class_weighted = class_weight is not None
     if weights is not None and isfinite(divisor) and not 1e-9 < fabs(divisor) < 1e12:
         frexp(divisor, &exponent)
     loss.weight_scale = ldexp(1.0, -max(exponent, -1000))
@@ -230,15 +236,13 @@ cpdef double cross_entropy(
     begin_logits(job, logits, <uint64_t>1 << axis, scale, bias, where)
     bind(&job.plan, PARTNER if dense else LABEL, labels)
     bind(&job.plan, CLASS_WEIGHT, class_weight)
-    if class_weight is None and loss.smoothing != 0:
-        bind_constant(&job.plan, CLASS_WEIGHT, &ONE, native_type())
     bind(&job.plan, WEIGHT, weights)
     bind(&job.plan, UPSTREAM, upstream)
     bind(&job.plan, OUT, grad)
     bind(&job.plan, RESULT, losses)
     bind(&job.plan, SECOND_RESULT, plain_losses)
     bind(&job.plan, ARGMAX, argmax)
-    finish_plan(&job.plan, grad is not None and softcap == 0)
+    finish_plan(&job.plan, RETAINABLE if grad is not None and softcap == 0 else LOST)
     job.softcap = softcap
     job.measure, job.merge = measure_loss, merge_loss
     job.finish, job.write = finish_loss, write_loss

@@ -16,7 +16,6 @@ cdef struct LossJob:
     double z_loss
     bint ignoring
     int64_t ignore_index
-    bint class_weighted  # without, CLASS_WEIGHT may be bound to a constant 1
     double weight_scale  # a power of two that brings the weights into the range of `real`
     double grad_factor
     double* totals  # per group
@@ -33,9 +32,9 @@ cdef void multiply_tile(const Work* work, real* to, const real* a, const real* b
         store(to + i * LANES, times_unless_zero(load(b + i * LANES), load(a + i * LANES)))
 
 
-cdef Source dense_targets(LossJob* loss, Work* work) noexcept nogil:
+cdef Source dense_targets(Work* work) noexcept nogil:
     """The dense labels times the class weights; absent for index labels."""
-    if not (loss.class_weighted and has(work.plan, PARTNER)):
+    if not (has(work.plan, CLASS_WEIGHT) and has(work.plan, PARTNER)):
         return source_of(work, PARTNER)
     cdef real* labels = load_tile(work, PARTNER, 0.0)
     multiply_tile(work, labels, labels, read_tile(work, CLASS_WEIGHT))
@@ -43,12 +42,12 @@ cdef Source dense_targets(LossJob* loss, Work* work) noexcept nogil:
 
 
 cdef Source smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
-    """The class weights inside `where`; absent without smoothing."""
+    """The class weights inside `where`; absent if they are all 1, or without smoothing."""
     cdef real* inside = work.buffers[<int>SMOOTHING]
     if loss.smoothing == 0:
         return buffered(work, NULL)
-    if not has(work.plan, WHERE):
-        return source_of(work, CLASS_WEIGHT)
+    if not (has(work.plan, WHERE) and has(work.plan, CLASS_WEIGHT)):
+        return source_of(work, WHERE if has(work.plan, WHERE) else CLASS_WEIGHT)
     multiply_tile(work, inside, read_tile(work, CLASS_WEIGHT), read_tile(work, WHERE))
     return buffered(work, inside)
 
@@ -60,13 +59,24 @@ cdef inline Vec target_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexc
     return t
 
 
+cdef inline Vec gap_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
+    sums.second = sums.second + (shift - read_or(tiles.z, at, shift))
+    return sums.second
+
+
 cdef void measure_targets(Work* work, Source t, Stats* stats, bint smoothing) noexcept nogil:
+    """Absent targets are all 1."""
     cdef Targets* targets
+    cdef Sum classes = sum_of(Vec(<double>work.tile.classes))
     cdef Py_ssize_t g
-    sum_strips(work, target_term, pair(main_buffer(work), t), UNPADDED)
+    if t.data == NULL:
+        sum_strips(work, gap_term, only(main_buffer(work)), UNPADDED)
+    else:
+        sum_strips(work, target_term, pair(main_buffer(work), t), UNPADDED)
     for g in range(work.row_vectors):
         targets = &stats[g].smoothing if smoothing else &stats[g].labels
-        targets.mass, targets.gap = row_sum(work, work.first, g), row_sum(work, work.second, g)
+        targets.mass = classes if t.data == NULL else row_sum(work, work.first, g)
+        targets.gap = row_sum(work, work.second, g)
 
 
 cdef inline void position_labels(Work* work, Py_ssize_t stride) noexcept nogil:
@@ -123,7 +133,7 @@ cdef enum:
     NO_CLASS = 1 << 22  # beyond any position in a tile
 
 
-cdef void measure_argmax(Work* work, const real* z, Stats* stats) noexcept nogil:
+cdef void measure_argmax(Work* work, Stats* stats) noexcept nogil:
     """The first NaN, or else the first maximum, has the largest of keys that fall in order."""
     cdef Tile tile = work.tile
     cdef Py_ssize_t strip, i
@@ -133,7 +143,7 @@ cdef void measure_argmax(Work* work, const real* z, Stats* stats) noexcept nogil
         key = -lane_numbers() if tile.along else Vec(0.0)
         best = Vec(-NO_CLASS)
         for i in range(tile.vectors):
-            value = load(z + strip * tile.strip_step + i * tile.step)
+            value = read(main_buffer(work), place(tile.along, strip, i, False, 0))
             best = select(value == shift, larger(key, best), best)
             best = select(value != value, larger(key + <double>NO_CLASS, best), best)
             key = key - <double>(<int>LANES if tile.along else 1)
@@ -153,13 +163,13 @@ cdef void measure_loss(Job* job, Work* work, Stats* stats) noexcept nogil:
     if has(&job.plan, LABEL):
         measure_picks(work, z, stats)
     else:
-        measure_targets(work, dense_targets(loss, work), stats, False)
+        measure_targets(work, dense_targets(work), stats, False)
     if loss.smoothing != 0:
         measure_targets(work, smoothing_targets(loss, work), stats, True)
     if has(&job.plan, WHERE):
         measure_inside(loss, work, stats)
     if has(&job.plan, ARGMAX):
-        measure_argmax(work, z, stats)
+        measure_argmax(work, stats)
     measure_exp_sums(work, stats, has(&job.plan, OUT) and not recomputes(work))
 
 

@@ -23,12 +23,12 @@ cdef inline double integer_unit() noexcept nogil:
     return by_precision(8388608.0, 4503599627370496.0)
 
 
-cdef inline Vec add_ln2_times(Vec n, Vec x, double sign) noexcept nogil:
-    """x + sign * n * ln 2. The first part of ln 2 is short, so its product is exact."""
+cdef inline Vec add_ln2_times(Vec n, Vec x, double factor) noexcept nogil:
+    """x + factor * n * ln 2. The first part of ln 2 is short, so its product is exact."""
     if HAS_FMA and sizeof(real) == 4:  # float32 holds ln 2 to 0.02 eps, and the product is exact
-        return x + n * (sign * 0.6931471805599453)
-    x = x + n * (sign * by_precision(0.693145751953125, 0.6931471803691238))
-    return x + n * (sign * by_precision(1.4286068203094173e-06, 1.9082149292705877e-10))
+        return x + n * (factor * 0.6931471805599453)
+    x = x + n * (factor * by_precision(0.693145751953125, 0.6931471803691238))
+    return x + n * (factor * by_precision(1.4286068203094173e-06, 1.9082149292705877e-10))
 
 
 cdef inline Vec absolute(Vec x) noexcept nogil:
@@ -73,9 +73,55 @@ cdef inline Exp exp_parts(Vec x, int lift) noexcept nogil:
         p = (p * r + 2.7557268406190795e-06) * r + 2.4801521225986432e-05
         p = (p * r + 0.00019841269863088255) * r + 0.0013888888917258759
         p = ((p * r + 0.008333333333330055) * r + 0.04166666666662404) * r + 0.16666666666666669
-    e.power = fraction_to_exponent(rounded)
+    e.power = shift_bits(rounded, FRACTION_BITS)
     e.r = r
     e.slope = (p * r + 0.5) * r + 1.0
+    return e
+
+
+cdef enum:
+    STEP_BITS = 3
+    STEPS = 1 << STEP_BITS
+
+# What to add to the bits of n / STEPS, placed in the exponent field, to get 2**(n / STEPS).
+cdef real STEP_TABLE[LANES]
+
+
+cdef void fill_step_table() noexcept:
+    cdef Vec steps = lane_numbers() * (1.0 / STEPS)
+    cdef int lane
+    for lane in range(LANES):
+        STEP_TABLE[lane] = <real>exp2(<double>(lane % STEPS) / STEPS)
+    store(STEP_TABLE, subtract_bits(load(STEP_TABLE), select(steps < 1.0, steps + 1.0, steps)))
+
+
+fill_step_table()
+
+
+cdef inline Exp lifted_exp_parts(Vec x) noexcept nogil:
+    """exp_parts(x, LIFT) for x <= 0, with a shorter polynomial where one vector holds the table.
+
+    Those are x86 targets, so power * (1 + r * slope) is flushed to 0 at the lowest x, where r < 0.
+    """
+    cdef Exp e
+    cdef Vec p, r, rounded
+    cdef double offset = 1.5 * integer_unit() + STEPS * (exponent_bias() + LIFT)
+    if <int>LANES < <int>STEPS:
+        return exp_parts(x, LIFT)
+    x = larger(Vec(-0.6931471805599453 * (exponent_bias() + LIFT - 1 + 0.25 / STEPS)), x)
+    rounded = x * (1.4426950408889634 * STEPS) + offset
+    r = add_ln2_times(rounded - offset, x, -1.0 / STEPS)
+    # Minimax fits on |r| <= ln(2) / 16.
+    if sizeof(real) == 4:
+        p = r * 0.1666714909998869 + 0.5000647269192806
+    else:
+        p = (r * 0.00019840753837032976 + 0.0013889782585683296) * r + 0.008333333365340947
+        p = ((p * r + 0.041666666569603) * r + 0.16666666666664162) * r + 0.5000000000000299
+    e.power = add_bits(
+        shift_bits(rounded, FRACTION_BITS - STEP_BITS), permute(load(STEP_TABLE), rounded)
+    )
+    e.r = r
+    e.slope = p * r + 1.0
     return e
 
 
@@ -108,9 +154,10 @@ cdef inline Vec log_of_sum(Vec a, Vec b) noexcept nogil:
     cdef Vec u = a + b
     cdef Vec one = Vec(1.0), unit = Vec(integer_unit())
     # u = 2**k * (1 + f) with 1 + f in [sqrt(1/2), sqrt(2)).
-    cdef Vec field = exponent_to_fraction(add_bits(u, subtract_bits(one, Vec(0.7071067811865476))))
+    cdef Vec field = add_bits(u, subtract_bits(one, Vec(0.7071067811865476)))
+    field = shift_bits(field, -<int>FRACTION_BITS)
     cdef Vec k = add_bits(field, unit) - (integer_unit() + exponent_bias())
-    cdef Vec f = add_bits(subtract_bits(u, fraction_to_exponent(field)), one) - 1.0
+    cdef Vec f = add_bits(subtract_bits(u, shift_bits(field, FRACTION_BITS)), one) - 1.0
     # log(1 + f) = 2 atanh(s) = f - s * (f - 2 s**2 / 3 - 2 s**4 / 5 - ...)
     cdef Vec s = f / (f + 2.0)
     cdef Vec square = s * s, series = Vec(0.0)

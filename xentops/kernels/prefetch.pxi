@@ -1,7 +1,8 @@
 # Fetch the memory that the next steps need while the arithmetic of this one runs.
 
-cdef enum:
-    CACHED_BYTES = 2097152  # smaller input is not worth prefetching
+
+cdef inline const char* line_start(const char* address) noexcept nogil:
+    return <const char*>(<size_t>address & -<size_t>CACHE_LINE)
 
 
 cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
@@ -23,15 +24,16 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
         length, runs = length * runs, 1
     if not 0 < inner <= CACHE_LINE:
         return
-    stream.run, stream.gap = length * inner, outer
+    stream.run, stream.gap, stream.goal = length * inner, outer, stream.at
     stream.end = stream.at + stream.run
-    stream.pace = stream.run * runs // max(tile_vectors(work), 1) + 1
+    stream.at = line_start(stream.at)
+    stream.pace = ceil_div(stream.run * runs, max(tile_vectors(work), 1))
     work.n_streams += 1
 
 
 cdef void aim_streams(Work* work, bint measuring) noexcept nogil:
     work.n_streams = 0
-    if work.plan.size * <Py_ssize_t>sizeof(real) <= CACHED_BYTES:
+    if not work.plan.prefetches:
         return
     add_stream(work, X, True)
     add_stream(work, PARTNER, True)
@@ -42,15 +44,19 @@ cdef void aim_streams(Work* work, bint measuring) noexcept nogil:
 
 
 cdef inline void fetch_for(Work* work, Py_ssize_t vectors) noexcept nogil:
-    """Advance each stream by the share of at most UNROLL vectors."""
+    """Advance each stream by the share of that many vectors. A burst of a fixed number of
+    prefetches would be less code to run, but gets a fifth less from memory."""
     cdef Stream* stream = work.streams
-    cdef int line
+    cdef const char* at
+    cdef const char* goal
     while stream != work.streams + work.n_streams:
-        for line in range(UNROLL):
-            prefetch(stream.at + line * CACHE_LINE)
-        stream.at += stream.pace * vectors
-        if stream.at >= stream.end:
-            prefetch(stream.end - 1)
+        at, goal = stream.at, stream.goal + stream.pace * vectors
+        while at < min(goal, stream.end):
+            prefetch(at)
+            at += CACHE_LINE
+        if at >= stream.end:
+            goal += stream.gap - stream.run
             stream.end += stream.gap
-            stream.at = stream.end - stream.run
+            at = line_start(stream.end - stream.run)
+        stream.at, stream.goal = at, goal
         stream += 1

@@ -2,7 +2,8 @@
 # Each serves both tilings, and takes its arithmetic as an inline function.
 
 cdef enum:
-    CHUNK = 16  # terms added plainly, in two sums, before they enter a compensated one
+    CHUNK = 8 * UNROLL  # terms added plainly, in UNROLL sums, before they enter a compensated one
+    BAND = 8  # lines whose maxima are taken together, across rows
 
 cdef enum Coefficient:
     A
@@ -87,100 +88,164 @@ cdef inline Sum row_sum(Work* work, Vec* partials, Py_ssize_t g) noexcept nogil:
     return sum_of(per_row(work, partials, g, False))
 
 
-cdef inline void max_strips(
-    Work* work, Transform transform, void* how, Source x, double padding
+cdef inline Vec keep_largest(
+    Transform transform, void* how, Inputs tiles, bint along, Py_ssize_t strip, Py_ssize_t i, int n,
+    Vec largest_so_far,
 ) noexcept nogil:
-    """Fill X's buffer from x, and put its strips' maxima in work.first. These skip NaN and are
-    never below the lowest finite number."""
-    cdef Tile tile = work.tile
-    cdef Source z = main_buffer(work)
+    """Transform n whole vectors of tiles.u into tiles.z; n is 1 or 2."""
+    cdef Vec values[2]
+    cdef Place at
+    cdef int k
+    for k in range(n):
+        at = place(along, strip, i + k, False, 0)
+        if not along:
+            prefetch(vector_in(tiles.u, at) + LINES_AHEAD * tiles.u.pitch)
+        values[k] = transform(how, read(tiles.u, at), at)
+    for k in range(n):
+        store(vector_in(tiles.z, place(along, strip, i + k, False, 0)), values[k])
+        largest_so_far = larger(values[k], largest_so_far)
+    return largest_so_far
+
+
+cdef inline void max_band(
+    Work* work, Transform transform, void* how, Inputs tiles, Tile tile, bint along,
+    Py_ssize_t start, Py_ssize_t stop,
+) noexcept nogil:
     cdef Py_ssize_t strip, i, whole, rest = tile.length % LANES
-    cdef Vec even, odd, a, b
+    cdef Vec even, odd, z
+    cdef Place at
     for strip in range(tile.strips):
-        even = odd = Vec(-largest())
-        whole = tile.vectors
-        if rest and (tile.along or strip == tile.strips - 1):
-            whole = whole - 1 if tile.along else 0
-        for i in range(0, whole - 1, 2):
-            a = transform(how, read(x, place(strip, i)), place(strip, i))
-            b = transform(how, read(x, place(strip, i + 1)), place(strip, i + 1))
-            store(vector_in(z, place(strip, i)), a)
-            store(vector_in(z, place(strip, i + 1)), b)
-            even, odd = larger(a, even), larger(b, odd)
-        if whole & 1:
-            a = transform(how, read(x, place(strip, whole - 1)), place(strip, whole - 1))
-            store(vector_in(z, place(strip, whole - 1)), a)
-            odd = larger(a, odd)
-        for i in range(whole, tile.vectors):
-            a = transform(how, read(x, last_place(strip, i, rest)), last_place(strip, i, rest))
-            a = select(first_lanes(rest), a, Vec(padding))
-            store(vector_in(z, place(strip, i)), a)
-            even = larger(a, even)
+        odd = Vec(-largest())
+        even = odd if start == 0 else work.first[strip]
+        whole, i = stop, start
+        if rest and (along or strip == tile.strips - 1):
+            whole = stop - 1 if along else start
+        while i + 4 <= whole:
+            even = keep_largest(transform, how, tiles, along, strip, i, 2, even)
+            odd = keep_largest(transform, how, tiles, along, strip, i + 2, 2, odd)
+            i += 4
+        for i in range(i, whole):
+            odd = keep_largest(transform, how, tiles, along, strip, i, 1, odd)
+        for i in range(whole, stop):
+            at = place(along, strip, i, True, rest)
+            z = transform(how, read(tiles.u, at), at)
+            # Across rows, the padding is rows of its own, which should be unremarkable ones.
+            z = select(first_lanes(rest), z, Vec(-INFINITY if along else 0.0))
+            store(vector_in(tiles.z, at), z)
+            even = larger(z, even)
         work.first[strip] = larger(even, odd)
 
 
+cdef inline void max_strips(Work* work, Transform transform, void* how, Source x) noexcept nogil:
+    """Fill X's buffer from x, and put its strips' maxima in work.first. These skip NaN and are
+    never below the lowest finite number."""
+    cdef Tile tile = work.tile
+    cdef Inputs tiles = pair(main_buffer(work), x)
+    cdef Py_ssize_t start = 0, stop
+    if tile.along:
+        max_band(work, transform, how, tiles, tile, True, 0, tile.vectors)
+        return
+    while True:  # in bands, since the lines of x may lie far apart
+        stop = tile.lines if tile.lines - start < 2 * BAND else start + BAND
+        max_band(work, transform, how, tiles, tile, False, start, stop)
+        if stop == tile.lines:
+            return
+        start = stop
+
+
+# Where a run of terms starts.
+cdef struct Run:
+    bint along
+    Py_ssize_t strip
+    Py_ssize_t vector
+    bint last  # every vector of the run is one that ends its line
+    Py_ssize_t lanes
+
+
+cdef inline Place place_in(const Run* run, int k) noexcept nogil:
+    return place(run.along, run.strip, run.vector + k, run.last, run.lanes)
+
+
 cdef inline void add_terms(
-    Term term, Inputs tiles, int options, Py_ssize_t strip, Py_ssize_t i, int n, Vec shift,
-    Pair* sums,
+    Term term, Inputs tiles, int options, Run* run, int n, Vec shift, Pair* sums
 ) noexcept nogil:
-    """Loads come before stores, so that the compiler may interleave the n terms."""
+    """Add 1, 2 or 4 terms. Loads come before stores, so that the compiler may interleave them."""
     cdef Vec values[UNROLL]
     cdef int k
-    for k in range(n):
-        values[k] = term(tiles, place(strip, i + k), shift, sums + (k & 1))
+    # GCC does not always unroll a loop here, and then keeps the sums in memory.
+    values[0] = term(tiles, place_in(run, 0), shift, sums)
+    if n > 1:
+        values[1] = term(tiles, place_in(run, 1), shift, sums + 1)
+    if n > 2:
+        values[2] = term(tiles, place_in(run, 2), shift, sums + 2)
+        values[3] = term(tiles, place_in(run, 3), shift, sums + 3)
     for k in range(n if options & KEEP else 0):
-        store(vector_in(tiles.z, place(strip, i + k)), values[k])
+        store(vector_in(tiles.z, place_in(run, k)), values[k])
+    run.vector += n
 
 
 cdef inline Pair sum_chunk(
-    Work* work, Term term, Inputs tiles, int options, Py_ssize_t strip, Py_ssize_t i, Py_ssize_t n,
-    Vec shift,
+    Work* work, Term term, Inputs tiles, int options, Run* run, Py_ssize_t n, Vec shift
 ) noexcept nogil:
-    cdef Pair sums[2]
-    sums[0].first = sums[0].second = sums[1].first = sums[1].second = Vec(0.0)
+    cdef Pair sums[UNROLL]
+    cdef int k
+    for k in range(UNROLL):
+        sums[k].first = sums[k].second = Vec(0.0)
     while n >= UNROLL:
         if options & FETCH:
             fetch_for(work, UNROLL)
-        add_terms(term, tiles, options, strip, i, UNROLL, shift, sums)
-        i, n = i + UNROLL, n - UNROLL
+        add_terms(term, tiles, options, run, UNROLL, shift, sums)
+        n -= UNROLL
     if options & FETCH and n:
         fetch_for(work, n)
     if n & 2:
-        add_terms(term, tiles, options, strip, i, 2, shift, sums)
-        i += 2
+        add_terms(term, tiles, options, run, 2, shift, sums)
     if n & 1:
-        add_terms(term, tiles, options, strip, i, 1, shift, sums)
-    sums[0].first, sums[0].second = sums[0].first + sums[1].first, sums[0].second + sums[1].second
+        add_terms(term, tiles, options, run, 1, shift, sums + 2)
+    sums[0].first = (sums[0].first + sums[1].first) + (sums[2].first + sums[3].first)
+    sums[0].second = (sums[0].second + sums[1].second) + (sums[2].second + sums[3].second)
     return sums[0]
+
+
+cdef inline void sum_strip(
+    Work* work, Term term, Inputs tiles, int options, Run run, Py_ssize_t n
+) noexcept nogil:
+    """Sum n vectors, and along rows also the `run.lanes` values after them."""
+    cdef Vec shift = coefficient_at(
+        work, SHIFT, run.along, run.strip if run.along else run.strip * LANES
+    )
+    cdef Sum first = sum_of(Vec(0.0)), second = first
+    cdef Pair chunk
+    while True:
+        chunk = sum_chunk(work, term, tiles, options, &run, min(n - run.vector, CHUNK), shift)
+        if n <= CHUNK:
+            break
+        accumulate(&first, chunk.first)
+        accumulate(&second, chunk.second)
+        if run.vector == n:
+            chunk.first, chunk.second = total(first), total(second)
+            break
+    if run.along and run.lanes:
+        term(tiles, place(True, run.strip, n, True, run.lanes), shift, &chunk)
+    work.first[run.strip], work.second[run.strip] = chunk.first, chunk.second
 
 
 cdef inline void sum_strips(Work* work, Term term, Inputs tiles, int options) noexcept nogil:
     """The term's two sums go to work.first and work.second."""
     cdef Tile tile = work.tile
-    cdef Py_ssize_t rest = tile.length % LANES if options & UNPADDED and tile.along else 0
-    cdef Py_ssize_t strip, i, whole = tile.vectors - (rest != 0)
-    cdef Sum first, second
-    cdef Pair chunk
-    cdef Vec shift
+    cdef Py_ssize_t strip, rest = tile.length % LANES if options & UNPADDED else 0
     if options & FETCH:
         aim_streams(work, True)
-    for strip in range(tile.strips):
-        shift = coefficient_at(work, SHIFT, tile.along, strip if tile.along else strip * LANES)
-        first = second = sum_of(Vec(0.0))
-        i = 0
-        while True:
-            chunk = sum_chunk(work, term, tiles, options, strip, i, min(whole - i, CHUNK), shift)
-            if whole <= CHUNK:
-                break
-            accumulate(&first, chunk.first)
-            accumulate(&second, chunk.second)
-            i += CHUNK
-            if i >= whole:
-                chunk.first, chunk.second = total(first), total(second)
-                break
-        if rest:
-            term(tiles, last_place(strip, whole, rest), shift, &chunk)
-        work.first[strip], work.second[strip] = chunk.first, chunk.second
+    if tile.along:
+        for strip in range(tile.strips):
+            sum_strip(work, term, tiles, options, Run(True, strip, 0, False, rest),
+                      tile.vectors - (rest != 0))
+        return
+    for strip in range(tile.strips - (rest != 0)):
+        sum_strip(work, term, tiles, options, Run(False, strip, 0, False, 0), tile.vectors)
+    if rest:
+        sum_strip(work, term, tiles, options, Run(False, tile.strips - 1, 0, True, rest),
+                  tile.vectors)
 
 
 cdef inline RowValues row_values(Work* work, bint along, Py_ssize_t index) noexcept nogil:
@@ -198,9 +263,7 @@ cdef inline Vec formula_at(
     bint last, RowValues* row,
 ) noexcept nogil:
     """Evaluate vector i of a line."""
-    cdef Place at = place(line, i) if along else place(i, line)
-    if last:
-        at = last_place(at.strip, at.vector, work.tile.length % LANES)
+    cdef Place at = place(True, line, i, last, work.tile.length % LANES)
     if not along:
         row[0] = row_values(work, False, i * LANES)
     return formula(tiles, at, row)

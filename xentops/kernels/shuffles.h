@@ -4,11 +4,12 @@
 
 namespace xo {
 
-// Lane i of the result is lane order[i] of a; `order` holds integers below LANES.
+// Lane i of the result is lane order[i] % LANES of a; `order` holds integers.
 XO_INLINE Vec permute(Vec a, Vec order) {
 #if defined(__clang__)
     Raw picked;
-    XO_EACH_LANE(i) picked[i] = a.v[((Ints)order.v)[i]];
+    Ints lanes = (Ints)order.v & (LANES - 1);
+    XO_EACH_LANE(i) picked[i] = a.v[lanes[i]];
     return picked;
 #else
     return __builtin_shuffle(a.v, (Ints)order.v);

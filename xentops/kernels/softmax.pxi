@@ -3,10 +3,12 @@
 #     softmax = exp(z - m) / S      log_softmax = (z - m) - log S      logsumexp = m + log S
 
 
-cdef inline void write_probabilities(Work* work, Formula formula, double absent) noexcept nogil:
+cdef inline void write_probabilities(
+    Work* work, Formula formula, Source values, double absent
+) noexcept nogil:
     # In a regular row, absent entries come out right by themselves.
     cdef bint mend = work.irregular and has(work.plan, WHERE)
-    if not map_tile(work, formula, only(main_buffer(work)), not mend):
+    if not map_tile(work, formula, only(values), not mend):
         fill_outside(work, work.buffers[<int>X], read_tile(work, WHERE) if mend else NULL, absent)
         store_tile(work)
 
@@ -35,9 +37,15 @@ cdef inline Vec softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept
     return read(tiles.z, at) * row.a
 
 
+cdef inline Vec rescaled_softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+    return rescaled(tiles, at, row) * row.a
+
+
 cdef void write_softmax(Job* job, Work* work) noexcept nogil:
-    recall_exponentials(job, work)
-    write_probabilities(work, softmax_formula, 0.0)
+    if recall_exponentials(job, work):
+        write_probabilities(work, rescaled_softmax_formula, main_buffer(work), 0.0)
+    else:
+        write_probabilities(work, softmax_formula, main_buffer(work), 0.0)
 
 
 cdef void measure_log_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
@@ -65,9 +73,7 @@ cdef inline Vec log_softmax_formula(Inputs tiles, Place at, RowValues* row) noex
 
 
 cdef void write_log_softmax(Job* job, Work* work) noexcept nogil:
-    if recomputes(work):
-        load_logits(job, work, NULL)
-    write_probabilities(work, log_softmax_formula, -INFINITY)
+    write_probabilities(work, log_softmax_formula, recall_logits(job, work), -INFINITY)
 
 
 def softmax(
@@ -81,7 +87,7 @@ def softmax(
     x, bias, where = readable(x), readable(bias), readable(where)
     begin_logits(&job, x, class_axes, scale, bias, where)
     bind(&job.plan, OUT, out)
-    finish_plan(&job.plan, True)
+    finish_plan(&job.plan, RETAINABLE)
     job.softcap = softcap
     job.measure = measure_log_sum if log else measure_softmax
     job.finish = finish_log_softmax if log else finish_softmax
@@ -107,7 +113,7 @@ cdef void measure_weighted_sum(Job* job, Work* work, Stats* stats) noexcept nogi
     cdef Py_ssize_t g
     if has(&job.plan, WHERE):
         fill_outside(work, load_tile(work, PARTNER, 0.0), read_tile(work, WHERE), 0.0)
-    max_strips(work, magnitude, NULL, buffered(work, b), 0.0)
+    max_strips(work, magnitude, NULL, buffered(work, b))
     for g in range(work.row_vectors):
         stats[g].picked = per_row(work, work.first, g, True)
     measure_max(job, work, b, stats)
@@ -178,7 +184,7 @@ def logsumexp(
     bind(&job.plan, PARTNER, b)
     bind(&job.plan, RESULT, out)
     bind(&job.plan, SECOND_RESULT, sign)
-    finish_plan(&job.plan, False)
+    finish_plan(&job.plan, LOST)
     job.measure, job.finish = measure_log_sum, finish_logsumexp
     if b is not None:
         job.measure, job.merge = measure_weighted_sum, merge_weighted_sum

@@ -60,7 +60,7 @@ cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noe
 
 
 cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
-    if not map_tile(work, softmax_grad_formula, both_operands(work), True):
+    if not map_fetching(work, softmax_grad_formula, both_operands(work), True, True):
         store_tile(work)
 
 
@@ -82,7 +82,7 @@ cdef void begin_sums(
     begin_plan(&job.plan, x, class_axes)
     bind(&job.plan, PARTNER, partner)
     bind(&job.plan, slot, out)
-    finish_plan(&job.plan, False)
+    finish_plan(&job.plan, NOTHING)
     job.measure, job.merge, job.finish = measure_products, merge_sums, finish_sums
 
 

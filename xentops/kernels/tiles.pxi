@@ -12,9 +12,7 @@ cdef struct Tile:
     Py_ssize_t length
     Py_ssize_t pitch
     Py_ssize_t strips
-    Py_ssize_t strip_step
     Py_ssize_t vectors  # in a strip
-    Py_ssize_t step  # between them
 
 cdef enum:
     # Buffers 0 to CLASS_WEIGHT hold those slots' tiles.
@@ -32,6 +30,7 @@ cdef struct Loaded:
 # Memory to prefetch, in runs of bytes that start `gap` apart.
 cdef struct Stream:
     const char* at
+    const char* goal  # where the pace would have it
     const char* end  # of the current run
     Py_ssize_t run
     Py_ssize_t gap
@@ -125,12 +124,8 @@ cdef void enter_block(Work* work, Py_ssize_t block) noexcept nogil:
     tile.lines = tile.rows if tile.along else tile.classes
     tile.length = tile.classes if tile.along else tile.rows
     tile.pitch = whole_vectors(tile.length)
-    if tile.along:
-        tile.strips, tile.strip_step = tile.lines, tile.pitch
-        tile.vectors, tile.step = tile.pitch // LANES, LANES
-    else:
-        tile.strips, tile.strip_step = tile.pitch // LANES, LANES
-        tile.vectors, tile.step = tile.lines, tile.pitch
+    tile.strips = tile.lines if tile.along else tile.pitch // LANES
+    tile.vectors = tile.pitch // LANES if tile.along else tile.lines
 
 
 # An operand's part of the current tile.
@@ -148,10 +143,6 @@ cdef inline View view_of(const Work* work, Slot slot) noexcept nogil:
     view.lane_stride = operand.class_stride if work.tile.along else operand.row_stride
     view.line_stride = operand.row_stride if work.tile.along else operand.class_stride
     return view
-
-
-cdef inline bint is_packed(int code, Py_ssize_t stride) noexcept nogil:
-    return code == native_type() and stride == sizeof(real)
 
 
 cdef void pad_lines(const Tile* tile, real* values, double fill) noexcept nogil:

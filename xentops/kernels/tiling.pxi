@@ -11,9 +11,11 @@ cdef enum:
     WHOLE_ROW_BYTES = 262144  # a tile this large still beats merging blocks
     BLOCK_BYTES = 32768
     RETAINED_BYTES = 1048576  # beyond the second-level cache, computing exp again is as quick
+    CACHED_BYTES = 4194304  # smaller input is not worth prefetching
     MIN_LINE_BYTES = 256  # shorter runs waste memory bandwidth
     WIDE_LINE_BYTES = 768
     BLOCK_LINES = 32  # fewer make merging costly
+    LINES_IN_PLACE = 32  # walked in strips, more would evict each other
     FEW_ROWS = 8  # threads may have to share them, so they are cut sooner
     MAX_STRIPS = 128
     MAX_ROWS = 512
@@ -36,6 +38,12 @@ cdef enum Slot:
     SECOND_RESULT
     ARGMAX
     SLOTS
+
+# What measuring a tile leaves for writing it.
+cdef enum Leftover:
+    NOTHING  # but sums, which cost less than moving the tile
+    LOST  # if the row has several blocks
+    RETAINABLE  # X's buffer
 
 cdef struct Operand:
     char* data  # NULL if absent
@@ -65,6 +73,7 @@ cdef struct Plan:
     Side rows
     Side classes
     bint along
+    bint prefetches
     bint retains  # a group's blocks stay in the workspace until they are written
     Py_ssize_t tile_size
     Py_ssize_t segment_blocks
@@ -73,6 +82,10 @@ cdef struct Plan:
 
 cdef inline bint has(const Plan* plan, Slot slot) noexcept nogil:
     return plan.operands[<int>slot].data != NULL
+
+
+cdef inline bint is_packed(int code, Py_ssize_t stride) noexcept nogil:
+    return code == native_type() and stride == sizeof(real)
 
 
 cdef inline bint is_class_axis(const Plan* plan, int dim) noexcept nogil:
@@ -91,25 +104,19 @@ cdef void begin_plan(Plan* plan, cnp.ndarray x, uint64_t class_axes) noexcept:
     bind(plan, X, x)
 
 
-cdef Operand* bind_constant(Plan* plan, Slot slot, const void* data, int code) noexcept nogil:
-    cdef Operand* operand = &plan.operands[<int>slot]
-    cdef int dim
-    operand.data, operand.code = <char*>data, code
-    for dim in range(plan.ndim + 1):
-        operand.strides[dim] = 0
-    plan.bound[plan.n_bound] = slot
-    plan.n_bound += 1
-    return operand
-
-
 cdef void bind(Plan* plan, Slot slot, cnp.ndarray array) noexcept:
     """Broadcast `array`, if any, into a slot. Arrays per row may leave out the class axes."""
     if array is None:
         return
-    cdef Operand* operand = bind_constant(plan, slot, array.data, type_code(array))
+    cdef Operand* operand = &plan.operands[<int>slot]
     cdef bint skip_classes = slot >= LABEL and array.ndim < plan.ndim
     cdef int dim, own = array.ndim - 1
+    operand.data, operand.code = array.data, type_code(array)
+    plan.bound[plan.n_bound] = slot
+    plan.n_bound += 1
+    operand.strides[plan.ndim] = 0
     for dim in range(plan.ndim - 1, -1, -1):
+        operand.strides[dim] = 0
         if own >= 0 and not (skip_classes and is_class_axis(plan, dim)):
             if array.shape[own] != 1:
                 operand.strides[dim] = array.strides[own]
@@ -178,11 +185,11 @@ cdef void cut_side(const Plan* plan, Side* side, Py_ssize_t most, bint vectors) 
 cdef bint prefers_along(const Plan* plan) noexcept nogil:
     """Compare rough cycle counts: per vector, per transposed vector, and per line."""
     cdef double rows = min(plan.rows.length, MAX_ROWS), classes = plan.classes.length
-    cdef double transpose = 6 if has(plan, OUT) else 4
+    cdef double transpose = 4 * (1 + has(plan, PARTNER) + has(plan, OUT))
     cdef bint rows_apart = spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut)
-    cdef double along = whole_vectors(<Py_ssize_t>classes) * (12 + transpose * (not rows_apart))
-    cdef double across = whole_vectors(<Py_ssize_t>rows) * (12 + transpose * rows_apart)
-    return rows * (along + 24 * LANES) < classes * (across + 4 * LANES)
+    cdef double along = whole_vectors(<Py_ssize_t>classes) * (10 + transpose * (not rows_apart))
+    cdef double across = whole_vectors(<Py_ssize_t>rows) * (10 + transpose * rows_apart)
+    return rows * (along + 13 * LANES) < classes * (across + 4 * LANES)
 
 
 cdef void cut_along(Plan* plan) noexcept nogil:
@@ -201,29 +208,39 @@ cdef void cut_along(Plan* plan) noexcept nogil:
     plan.tile_size = plan.rows.piece * whole_vectors(plan.classes.piece)
 
 
-cdef void cut_across(Plan* plan, bint may_retain) noexcept nogil:
+cdef inline bint lies_across(const Plan* plan, Slot slot) noexcept nogil:
+    cdef const Operand* operand = &plan.operands[<int>slot]
+    return operand.data == NULL or is_packed(operand.code, operand.row_stride)
+
+
+cdef void cut_across(Plan* plan, Leftover leftover) noexcept nogil:
     cdef Py_ssize_t rows, classes = max(plan.classes.length, 1)
     cdef Py_ssize_t narrowest = min(in_reals(MIN_LINE_BYTES), whole_vectors(plan.rows.length))
     if spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut):
         narrowest = LANES
-    cdef bint whole = classes * narrowest <= in_reals(WHOLE_ROW_BYTES)
-    if whole:
+    # Reading long lines twice is quicker than copying short ones, if nothing is computed twice.
+    cdef bint in_place = leftover == NOTHING and lies_across(plan, X) and lies_across(plan, PARTNER)
+    cdef bint whole = not in_place and classes * narrowest <= in_reals(WHOLE_ROW_BYTES)
+    if in_place:
+        rows = MAX_ROWS
+    elif whole:
         rows = max(narrowest, in_reals(TILE_BYTES) // classes)
     else:
         rows = in_reals(RETAINED_BYTES) // classes
-        if not (may_retain and narrowest <= rows):
+        if not (leftover == RETAINABLE and narrowest <= rows):
             rows = MAX_ROWS if plan.rows.length <= MAX_ROWS else in_reals(WIDE_LINE_BYTES)
     rows = min(max(rows & -<int>LANES, LANES), MAX_ROWS, MAX_STRIPS * LANES)
     cut_side(plan, &plan.rows, rows, True)
     rows = max(whole_vectors(plan.rows.piece), LANES)
-    if not whole:
+    if in_place:
+        classes = LINES_IN_PLACE // 2  # there may be two operands
+    elif not whole:
         classes = max(in_reals(BLOCK_BYTES) // rows, BLOCK_LINES)
     cut_side(plan, &plan.classes, classes, False)
     plan.tile_size = rows * plan.classes.piece
 
 
-cdef void finish_plan(Plan* plan, bint may_retain) noexcept nogil:
-    """`may_retain` says that writing can use what measuring leaves in X's buffer."""
+cdef void finish_plan(Plan* plan, Leftover leftover) noexcept nogil:
     cdef Operand* operand
     cdef int i
     collect_axes(plan, &plan.rows, False)
@@ -232,13 +249,15 @@ cdef void finish_plan(Plan* plan, bint may_retain) noexcept nogil:
         operand = &plan.operands[<int>plan.bound[i]]
         operand.row_stride = operand.strides[plan.rows.cut]
         operand.class_stride = operand.strides[plan.classes.cut]
+    # Prefetching hides behind arithmetic; without that, it pays only beyond the last cache.
+    plan.prefetches = plan.size > in_reals(CACHED_BYTES) * (2 if leftover == NOTHING else 1)
     plan.along = prefers_along(plan)
     if plan.along:
         cut_along(plan)
     else:
-        cut_across(plan, may_retain)
+        cut_across(plan, leftover)
     cdef Py_ssize_t earlier_blocks = (plan.classes.count - 1) * plan.tile_size
-    plan.retains = may_retain and 0 < earlier_blocks <= in_reals(RETAINED_BYTES)
+    plan.retains = leftover == RETAINABLE and 0 < earlier_blocks <= in_reals(RETAINED_BYTES)
 
     plan.segments, plan.segment_blocks = 1, 1
     if plan.classes.count > 1:

@@ -83,8 +83,7 @@ XO_INLINE void prefetch_near(const void* p) { __builtin_prefetch(p, 0, 3); }
 
 // Lanes as integers, for positions and for taking floats apart.
 XO_INLINE Vec integer_lanes(lane_int value) { return (Raw)(value + Ints{}); }
-XO_INLINE Vec fraction_to_exponent(Vec a) { return (Raw)((Bits)a.v << FRACTION_BITS); }
-XO_INLINE Vec exponent_to_fraction(Vec a) { return (Raw)((Bits)a.v >> FRACTION_BITS); }
+XO_INLINE Vec shift_bits(Vec a, int up) { return (Raw)(up > 0 ? (Bits)a.v << up : (Bits)a.v >> -up); }
 XO_INLINE Vec add_bits(Vec a, Vec b) { return (Raw)((Bits)a.v + (Bits)b.v); }
 XO_INLINE Vec subtract_bits(Vec a, Vec b) { return (Raw)((Bits)a.v - (Bits)b.v); }
 

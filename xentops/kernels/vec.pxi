@@ -11,6 +11,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
     ctypedef int64_t lane_int  # as wide as `real`
     enum: LANES
     enum: HAS_FMA
+    enum: FRACTION_BITS
 
     cppclass Vec:
         Vec()
@@ -39,8 +40,7 @@ cdef extern from "vec.h" namespace "xo" nogil:
     Vec larger(Vec, Vec)
     Vec lane_numbers()
     Vec integer_lanes(lane_int)
-    Vec fraction_to_exponent(Vec)
-    Vec exponent_to_fraction(Vec)
+    Vec shift_bits(Vec, int up)
     Vec add_bits(Vec, Vec)
     Vec subtract_bits(Vec, Vec)
 
