@@ -3,6 +3,7 @@
 
 cdef enum:
     CHUNK = 8 * UNROLL  # terms added plainly, in UNROLL sums, before they enter a compensated one
+    ALIGNED_LINE = 32  # vectors in a line that is worth aligning
     BAND = 8  # lines whose maxima are taken together, across rows
 
 cdef enum Coefficient:
@@ -259,42 +260,44 @@ cdef inline RowValues row_values(Work* work, bint along, Py_ssize_t index) noexc
 
 
 cdef inline Vec formula_at(
-    Work* work, Formula formula, Inputs tiles, bint along, Py_ssize_t line, Py_ssize_t i,
-    bint last, RowValues* row,
+    Work* work, Formula formula, Inputs tiles, bint along, Py_ssize_t line, Py_ssize_t start,
+    bint partial, Py_ssize_t lanes, RowValues* row,
 ) noexcept nogil:
-    """Evaluate vector i of a line."""
-    cdef Place at = place(True, line, i, last, work.tile.length % LANES)
     if not along:
-        row[0] = row_values(work, False, i * LANES)
-    return formula(tiles, at, row)
+        row[0] = row_values(work, False, start)
+    return formula(tiles, Place(line, start, partial, lanes), row)
 
 
 cdef inline void map_lines(
     Work* work, Formula formula, Inputs tiles, bint fetch, bint along, real* to, Py_ssize_t pitch
 ) noexcept nogil:
-    cdef Py_ssize_t line, i, lines = work.tile.lines
-    cdef Py_ssize_t whole = work.tile.length // LANES, rest = work.tile.length % LANES
+    cdef Py_ssize_t line, i, lines = work.tile.lines, length = work.tile.length
     cdef RowValues row
     cdef Vec a, b
     for line in range(lines):
         if along:
             row = row_values(work, True, line)
-        for i in range(0, whole - 1, 2):
-            if fetch and i % UNROLL == 0:
-                fetch_for(work, min(whole - i, UNROLL))
-            a = formula_at(work, formula, tiles, along, line, i, False, &row)
-            b = formula_at(work, formula, tiles, along, line, i + 1, False, &row)
+        # A store that straddles two cache lines is slow.
+        i = -<size_t>to % sizeof(Vec) // sizeof(real) if length >= ALIGNED_LINE * LANES else 0
+        if i:
+            store_first(to, i, formula_at(work, formula, tiles, along, line, 0, True, i, &row))
+        while i + 2 * LANES <= length:
+            if fetch and not i & 2 * LANES:
+                fetch_for(work, min((length - i) // LANES, UNROLL))
+            a = formula_at(work, formula, tiles, along, line, i, False, LANES, &row)
+            b = formula_at(work, formula, tiles, along, line, i + LANES, False, LANES, &row)
             if not along:
-                prefetch(to + LINES_AHEAD * pitch + i * LANES)
-                prefetch(to + LINES_AHEAD * pitch + (i + 1) * LANES)
-            store(to + i * LANES, a)
-            store(to + (i + 1) * LANES, b)
-        if whole & 1:
-            a = formula_at(work, formula, tiles, along, line, whole - 1, False, &row)
-            store(to + (whole - 1) * LANES, a)
-        if rest:
-            a = formula_at(work, formula, tiles, along, line, whole, True, &row)
-            store_first(to + whole * LANES, rest, a)
+                prefetch(to + LINES_AHEAD * pitch + i)
+                prefetch(to + LINES_AHEAD * pitch + i + LANES)
+            store(to + i, a)
+            store(to + i + LANES, b)
+            i += 2 * LANES
+        if i + LANES <= length:
+            store(to + i, formula_at(work, formula, tiles, along, line, i, False, LANES, &row))
+            i += LANES
+        if i < length:
+            a = formula_at(work, formula, tiles, along, line, i, True, length - i, &row)
+            store_first(to + i, length - i, a)
         to += pitch
 
 
