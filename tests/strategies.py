@@ -17,6 +17,10 @@ generators = st.integers(0, 2**32).map(np.random.default_rng)
 def random_shape(rng, most=60_000):
     """Lengths around the vector widths and tile sizes, with a few long ones."""
     lengths = [1, 2, 3, 4, 5, 7, 8, 10, 15, 16, 17, 31, 33, 64, 100, 130, 515, 1030, 4100, 20_001]
+    if rng.random() < 0.1:  # a few classes before a short axis
+        shape = tuple(int(rng.integers(*limits)) for limits in [(8, 70), (1, 12), (3, 26)])
+        if np.prod(shape) <= most:
+            return shape
     while True:
         shape = tuple(int(n) for n in rng.choice(lengths, rng.integers(1, 5)))
         if np.prod(shape) <= most:

@@ -16,6 +16,7 @@ from .strategies import (
     assert_close,
     broadcastable,
     generators,
+    laid_out,
     random_axis,
     random_logits,
     random_options,
@@ -99,6 +100,28 @@ def test_long_rows_with_empty_blocks_and_any_thread_count(shape, dtype, set_thre
             results.append(getattr(xo, name)(x, axis))
             assert_array_equal(results[0], results[-1])
         assert_close(results[0], getattr(reference, name)(x, axis), size=1e-6)
+
+
+@pytest.mark.parametrize(
+    "shape", [(9, 3, 4), (70, 5, 11), (41, 7, 17), (3, 9, 2, 250), (8, 1000, 4)]
+)
+@pytest.mark.parametrize("dtype", DTYPES[2:6])
+@pytest.mark.parametrize("layout", ["C", "sliced", "stepped"])
+def test_classes_before_a_short_axis(shape, dtype, layout):
+    rng = np.random.default_rng(0)
+    x, bias = (laid_out(rng.standard_normal(shape).astype(dtype), layout, rng) for _ in range(2))
+    labels = rng.integers(shape[-2], size=np.delete(shape, -2))
+    for options in [{}, {"bias": bias, "where": rng.random(shape) < 0.8}, {"bias": bias[..., :1]}]:
+        for name in FAMILY:
+            expected = getattr(reference, name)(x, -2, **options)
+            out = laid_out(np.zeros(expected.shape, dtype), layout, rng)
+            assert_close(getattr(xo, name)(x, -2, out=out, **options), expected)
+        options |= {"axis": len(shape) - 2, "reduction": "none"}
+        expected = reference.cross_entropy(x, labels, **options)
+        assert_close(xo.cross_entropy(x, labels, **options), expected)
+    one_hot = np.arange(shape[-2])[:, None] == labels[..., None, :]
+    gradient = xo.cross_entropy_and_grad(x, labels, axis=-2, reduction="sum")[1]
+    assert_close(gradient, reference.softmax(x, -2) - one_hot)
 
 
 def test_nan_makes_its_row_nan():

@@ -37,7 +37,7 @@ cdef struct Job:
 
 
 cdef inline Py_ssize_t stats_per_group(const Plan* plan) noexcept nogil:
-    return whole_vectors(plan.rows.piece) // LANES
+    return plan.group_rows // LANES
 
 
 cdef inline Stats* open_scratch(const Plan* plan, char* scratch) noexcept nogil:

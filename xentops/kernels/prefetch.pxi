@@ -9,8 +9,10 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
     """The next tile's address is a guess, which is wrong only where an axis ends."""
     cdef const Operand* operand = &work.plan.operands[<int>slot]
     cdef Stream* stream = &work.streams[work.n_streams]
-    cdef Py_ssize_t inner = operand.class_stride, outer = operand.row_stride
+    cdef Py_ssize_t inner = operand.class_stride, outer = operand.fold_stride
     cdef Py_ssize_t length = work.tile.classes, runs = work.tile.rows
+    if work.plan.fold > 1:
+        runs //= work.plan.fold
     if operand.data == NULL or (outer == 0 and work.plan.classes.count == 1):
         return
     stream.at = work.pointers[<int>slot]
@@ -18,7 +20,11 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
         stream.at += length * inner
     elif next_tile:
         stream.at += runs * outer - work.first_class * inner
-    if runs > 1 and llabs(outer) < llabs(inner):
+    if work.plan.fold > 1:  # the usual layout has each fold's classes end to end
+        if inner != work.plan.fold * operand.row_stride:
+            return
+        inner, length = operand.row_stride, length * work.plan.fold
+    elif runs > 1 and llabs(outer) < llabs(inner):
         inner, outer, length, runs = outer, inner, runs, length
     if outer == length * inner:
         length, runs = length * runs, 1

@@ -50,7 +50,7 @@ cdef inline Source lines_of(Work* work, Slot slot) noexcept nogil:
     """An operand's tile for a loop that walks its lines: in place if vectors can be read there."""
     cdef View view = view_of(work, slot)
     cdef Source source
-    if not (has(work.plan, slot) and is_packed(view.code, view.lane_stride)):
+    if not (has(work.plan, slot) and has_packed_lines(view)):
         return buffered(work, read_tile(work, slot))
     source.data, source.pitch = <const real*>view.data, in_reals(view.line_stride)
     return source

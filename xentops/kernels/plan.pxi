@@ -1,0 +1,174 @@
+# A call's operands, of any rank and layout, and where each tile of them lies.
+#
+# The reduced axes number the *classes* and the others the *rows*. A tile is a *group* of rows by a
+# *block* of classes, and is a two-dimensional strided view of every operand. Vectors run either
+# *along* a row or *across* rows. Consecutive blocks form *segments*, which threads may take apart.
+# If the innermost row axis is short, as in (batch, classes, 12), a group has several *folds* of it.
+# None of this depends on the thread count, so neither do the results' bits.
+
+cdef enum:
+    MAX_DIMS = 65  # NumPy's limit, and a spare axis of length 1
+    MIN_LINE = 12  # values
+
+cdef enum Slot:
+    # One value per row and class.
+    X
+    BIAS
+    WHERE
+    PARTNER  # logsumexp's b, dense labels, or an upstream gradient
+    CLASS_WEIGHT
+    OUT
+    # One value per row.
+    LABEL
+    WEIGHT
+    UPSTREAM
+    RESULT
+    SECOND_RESULT
+    ARGMAX
+    SLOTS
+
+cdef struct Operand:
+    char* data  # NULL if absent
+    int code
+    Py_ssize_t row_stride
+    Py_ssize_t class_stride
+    Py_ssize_t fold_stride
+    bint folded  # its folds do not follow each other at the row stride
+    Py_ssize_t strides[MAX_DIMS]
+
+# The rows or the classes: one axis is cut into pieces, the others are stepped through.
+cdef struct Side:
+    int ndim
+    int dims[MAX_DIMS]  # outermost first
+    int cut
+    Py_ssize_t length  # of the cut axis
+    Py_ssize_t piece
+    Py_ssize_t pieces  # along the cut axis
+    Py_ssize_t count  # pieces over all axes
+
+cdef struct Plan:
+    int ndim
+    uint64_t class_axes  # one bit per axis
+    Py_ssize_t size
+    Py_ssize_t shape[MAX_DIMS]
+    int n_bound
+    Slot bound[<int>SLOTS]
+    Operand operands[<int>SLOTS]
+    Side rows
+    Side classes
+    Py_ssize_t fold  # rows per step of the rows' cut axis
+    Py_ssize_t group_rows  # at most, and in whole vectors
+    bint along
+    bint prefetches
+    bint retains  # a group's blocks stay in the workspace until they are written
+    Py_ssize_t tile_size
+    Py_ssize_t segment_blocks
+    Py_ssize_t segments
+
+
+cdef inline bint has(const Plan* plan, Slot slot) noexcept nogil:
+    return plan.operands[<int>slot].data != NULL
+
+
+cdef inline bint is_packed(int code, Py_ssize_t stride) noexcept nogil:
+    return code == native_type() and stride == sizeof(real)
+
+
+cdef inline bint is_class_axis(const Plan* plan, int dim) noexcept nogil:
+    return plan.class_axes >> dim & 1
+
+
+cdef void begin_plan(Plan* plan, cnp.ndarray x, uint64_t class_axes) noexcept:
+    cdef int i
+    plan.ndim, plan.class_axes, plan.n_bound, plan.size = x.ndim, class_axes, 0, 1
+    for i in range(x.ndim):
+        plan.shape[i] = x.shape[i]
+        plan.size *= x.shape[i]
+    plan.shape[x.ndim] = 1
+    for i in range(<int>SLOTS):
+        plan.operands[i].data = NULL
+    bind(plan, X, x)
+
+
+cdef void bind(Plan* plan, Slot slot, cnp.ndarray array) noexcept:
+    """Broadcast `array`, if any, into a slot. Arrays per row may leave out the class axes."""
+    if array is None:
+        return
+    cdef Operand* operand = &plan.operands[<int>slot]
+    cdef bint skip_classes = slot >= LABEL and array.ndim < plan.ndim
+    cdef int dim, own = array.ndim - 1
+    operand.data, operand.code = array.data, type_code(array)
+    plan.bound[plan.n_bound] = slot
+    plan.n_bound += 1
+    operand.strides[plan.ndim] = 0
+    for dim in range(plan.ndim - 1, -1, -1):
+        operand.strides[dim] = 0
+        if own >= 0 and not (skip_classes and is_class_axis(plan, dim)):
+            if array.shape[own] != 1:
+                operand.strides[dim] = array.strides[own]
+            own -= 1
+
+
+cdef inline size_t spacing(const Plan* plan, int dim) noexcept nogil:
+    """Orders the axes as they lie in memory; broadcast ones count as outermost."""
+    return <size_t>llabs(plan.operands[<int>X].strides[dim]) - 1
+
+
+cdef bint can_merge(Plan* plan, int outer, int inner) noexcept nogil:
+    cdef const Py_ssize_t* strides
+    cdef int i
+    for i in range(plan.n_bound):
+        strides = &plan.operands[<int>plan.bound[i]].strides[0]
+        if strides[outer] != strides[inner] * plan.shape[inner]:
+            return False
+    return True
+
+
+cdef void collect_axes(Plan* plan, Side* side, bint classes) noexcept nogil:
+    """Sort and merge one side's axes, and choose the one to cut."""
+    cdef int dim, i, n = 0
+    for dim in range(plan.ndim):
+        if is_class_axis(plan, dim) == classes and plan.shape[dim] != 1:
+            if plan.shape[dim] == 0:
+                side.dims[0], n = dim, 1
+                break
+            i = n
+            while i > 0 and spacing(plan, side.dims[i - 1]) < spacing(plan, dim):
+                side.dims[i] = side.dims[i - 1]
+                i -= 1
+            side.dims[i] = dim
+            n += 1
+    side.ndim, side.cut = 0, plan.ndim
+    for i in range(n):
+        dim = side.dims[i]
+        if side.ndim > 0 and can_merge(plan, side.dims[side.ndim - 1], dim):
+            side.ndim -= 1
+            plan.shape[dim] *= plan.shape[side.dims[side.ndim]]
+        side.dims[side.ndim] = dim
+        side.ndim += 1
+    # The innermost axis that is long enough to fill a tile's side, or else the longest.
+    for i in range(side.ndim - 1, -1, -1):
+        dim = side.dims[i]
+        if side.cut == plan.ndim or plan.shape[side.cut] < min(MIN_LINE, plan.shape[dim]):
+            side.cut = dim
+    side.length = plan.shape[side.cut]
+
+
+cdef Py_ssize_t locate(
+    const Plan* plan, const Side* side, Py_ssize_t index, char** pointers
+) noexcept nogil:
+    """Advance each operand's pointer to piece `index`, and return its start on the cut axis."""
+    cdef Py_ssize_t position, extent, start = 0
+    cdef int i, k, dim, slot
+    for i in range(side.ndim - 1, -1, -1):
+        dim, position = side.dims[i], index
+        if i > 0:
+            extent = side.pieces if dim == side.cut else plan.shape[dim]
+            position, index = index % extent, index // extent
+        if dim == side.cut:
+            position *= side.piece
+            start = position
+        for k in range(plan.n_bound):
+            slot = plan.bound[k]
+            pointers[slot] += position * plan.operands[slot].strides[dim]
+    return start
