@@ -55,6 +55,8 @@ def run_page(page):
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
     module = importlib.import_module(name)
+    for public in xo.__all__:  # once loaded, a public function counts as the top level's
+        getattr(xo, public)
     for test in doctest.DocTestFinder().find(module, globs={"np": np, "xo": xo}):
         run_doctest(test)
 

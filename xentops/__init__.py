@@ -3,7 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _op, special
+from . import _op, _pickles, special
 from ._runtime import get_num_threads, set_num_threads, show_config
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
@@ -70,6 +70,9 @@ __all__ = [
     "value_and_grad",
 ]
 
+for _name in set(__all__) & set(globals()) - {"special"}:
+    _pickles.published(globals()[_name])
+
 
 if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt name
 
@@ -77,7 +80,8 @@ if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt nam
         """Load the lazy layer on first use."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return globals().setdefault(name, getattr(_import_module("xentops.graph"), name))
+        graph = _import_module("xentops.graph")
+        return globals().setdefault(name, _pickles.published(getattr(graph, name)))
 
 
 def __dir__() -> list[str]:

@@ -12,7 +12,7 @@ from .._op import LAZY, PLACEHOLDER, Expr, Op, Spec, as_expr, defer
 from ..ops.basics.elementwise import astype
 from ..shape import Shape, ShapeError, same_shape
 from . import trees
-from .leaves import bind_sizes, convert
+from .leaves import bind_sizes, convert, lazy, placeholder  # noqa: F401 (see _pickles.py)
 from .plans import PlanCache, bind, make_plan
 from .structure import Structure
 from .walk import topological
