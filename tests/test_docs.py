@@ -25,7 +25,7 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^ *```(?:python|pycon)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 PEERS = ("torch", "jax", "pytensor")
-MODULES = [
+MODULES = ["xentops"] + [
     module.name
     for module in pkgutil.walk_packages(xo.__path__, "xentops.")
     if not module.name.startswith("xentops._compiled")

@@ -8,7 +8,6 @@
 
 cdef enum:
     MAX_DIMS = 65  # NumPy's limit, and a spare axis of length 1
-    MIN_LINE = 12  # values
 
 cdef enum Slot:
     # One value per row and class.
@@ -125,7 +124,7 @@ cdef bint can_merge(Plan* plan, int outer, int inner) noexcept nogil:
 
 
 cdef void collect_axes(Plan* plan, Side* side, bint classes) noexcept nogil:
-    """Sort and merge one side's axes, and choose the one to cut."""
+    """Sort and merge one side's axes."""
     cdef int dim, i, n = 0
     for dim in range(plan.ndim):
         if is_class_axis(plan, dim) == classes and plan.shape[dim] != 1:
@@ -138,7 +137,7 @@ cdef void collect_axes(Plan* plan, Side* side, bint classes) noexcept nogil:
                 i -= 1
             side.dims[i] = dim
             n += 1
-    side.ndim, side.cut = 0, plan.ndim
+    side.ndim = 0
     for i in range(n):
         dim = side.dims[i]
         if side.ndim > 0 and can_merge(plan, side.dims[side.ndim - 1], dim):
@@ -146,12 +145,6 @@ cdef void collect_axes(Plan* plan, Side* side, bint classes) noexcept nogil:
             plan.shape[dim] *= plan.shape[side.dims[side.ndim]]
         side.dims[side.ndim] = dim
         side.ndim += 1
-    # The innermost axis that is long enough to fill a tile's side, or else the longest.
-    for i in range(side.ndim - 1, -1, -1):
-        dim = side.dims[i]
-        if side.cut == plan.ndim or plan.shape[side.cut] < min(MIN_LINE, plan.shape[dim]):
-            side.cut = dim
-    side.length = plan.shape[side.cut]
 
 
 cdef Py_ssize_t locate(

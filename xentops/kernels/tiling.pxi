@@ -6,6 +6,8 @@ cdef enum:
     BLOCK_BYTES = 32768
     RETAINED_BYTES = 1048576  # beyond the second-level cache, computing exp again is as quick
     CACHED_BYTES = 4194304  # smaller input is not worth prefetching
+    MIN_LINE = 12  # values
+    MIN_TILE = 192
     MIN_FOLD = 4
     MIN_LINE_BYTES = 256  # shorter runs waste memory bandwidth
     WIDE_LINE_BYTES = 768
@@ -22,6 +24,16 @@ cdef enum Leftover:
     NOTHING  # but sums, which cost less than moving the tile
     LOST  # if the row has several blocks
     RETAINABLE  # X's buffer
+
+
+cdef void choose_cut(const Plan* plan, Side* side, Py_ssize_t enough) noexcept nogil:
+    """Take the innermost axis that is long enough to fill a tile's side, or else the longest."""
+    cdef int i
+    side.cut = plan.ndim
+    for i in range(side.ndim - 1, -1, -1):
+        if side.cut == plan.ndim or plan.shape[side.cut] < min(enough, plan.shape[side.dims[i]]):
+            side.cut = side.dims[i]
+    side.length = plan.shape[side.cut]
 
 
 cdef int fold_rows(Plan* plan) noexcept nogil:
@@ -130,6 +142,11 @@ cdef void finish_plan(Plan* plan, Leftover leftover) noexcept nogil:
     cdef int i
     collect_axes(plan, &plan.rows, False)
     collect_axes(plan, &plan.classes, True)
+    choose_cut(plan, &plan.classes, MIN_LINE)
+    choose_cut(plan, &plan.rows, MIN_LINE)
+    if plan.rows.ndim > 1 and spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut):
+        # Whole rows are moved, so an outer axis serves as well, and may give larger tiles.
+        choose_cut(plan, &plan.rows, max(MIN_LINE, MIN_TILE // max(plan.classes.length, 1)))
     cdef int row_axis = fold_rows(plan)
     for i in range(plan.n_bound):
         operand = &plan.operands[<int>plan.bound[i]]
