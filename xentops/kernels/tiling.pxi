@@ -79,7 +79,8 @@ cdef void cut_side(const Plan* plan, Side* side, Py_ssize_t most, bint vectors) 
 cdef bint prefers_along(const Plan* plan) noexcept nogil:
     """Compare rough cycle counts: per vector, per transposed vector, and per line."""
     cdef double rows = min(plan.rows.length, MAX_ROWS), classes = plan.classes.length
-    cdef double transpose = 4 * (1 + has(plan, PARTNER) + has(plan, OUT))
+    cdef int shuffles = 2 + (<int>LANES > 4) + (<int>LANES > 8)
+    cdef double transpose = shuffles * (1 + has(plan, PARTNER) + has(plan, OUT))
     cdef bint rows_apart = spacing(plan, plan.classes.cut) < spacing(plan, plan.rows.cut)
     cdef double along = whole_vectors(<Py_ssize_t>classes) * (10 + transpose * (not rows_apart))
     cdef double across = whole_vectors(<Py_ssize_t>rows) * (10 + transpose * rows_apart)
