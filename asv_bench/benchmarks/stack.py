@@ -8,13 +8,15 @@ DASK_SHAPE = (16_384, 2048)
 DASK_CHUNKS = {"whole rows": (2048, 2048), "split rows": (8192, 512)}
 
 
-def dask_inputs(chunks):
+def dask_inputs(chunks, shape=DASK_SHAPE):
     """Return logits that are already in memory, and labels that are chunked differently."""
     import dask.array as da
 
     rng = da.random.default_rng(0)
-    logits = rng.random(DASK_SHAPE, np.float32, chunks=DASK_CHUNKS[chunks])
-    return logits.persist(), rng.integers(0, DASK_SHAPE[1], DASK_SHAPE[0], chunks=5000).persist()
+    logits = rng.random(shape, np.float32, chunks=chunks)
+    return logits.persist(), rng.integers(
+        0, shape[1], shape[0], chunks=max(5000, shape[0] // 7)
+    ).persist()
 
 
 def dask_call(function, logits, labels):
@@ -53,7 +55,7 @@ class Dask:
     param_names = ("function", "chunks")
 
     def setup(self, function, chunks):
-        self.inputs = dask_inputs(chunks)
+        self.inputs = dask_inputs(DASK_CHUNKS[chunks])
 
     def time_build(self, function, _):
         dask_call(function, *self.inputs)

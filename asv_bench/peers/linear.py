@@ -5,6 +5,7 @@ import numpy as np
 import xentops as xo
 
 from ..benchmarks.linear import FEW_CLASSES, FUNCTIONS, LARGE, make_call, make_inputs
+from .draws import sizes
 from .harness import Case, main
 
 
@@ -80,6 +81,11 @@ CASES = [
 ] + [
     Case(FUNCTIONS[1], f"float32 {shape} half ignored", {"shape": shape, "variant": "half ignored"})
     for shape in LARGE
+]
+CASES += [
+    Case(function, f"float32 {shape}, random", {"shape": shape})
+    for function in FUNCTIONS
+    for shape in [sizes((8, 10**5), (8, 1024), (2, 10**5), most=10**9) for _ in range(5)]
 ]
 
 if __name__ == "__main__":

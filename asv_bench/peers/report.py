@@ -15,12 +15,13 @@ from . import chart
 
 ROOT = Path(__file__).parents[2]
 CORE_TIMES = ROOT / "build/core-times.json"
+DRAW = {"SWEEP_SEED": "20270104"}
 AVX2 = {"XENTOPS_SIMD": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
 # A section's module with its arguments, and its environment variables.
 SECTIONS = {
     "core": (["core", "--json", CORE_TIMES], {}),
     "avx2": (["core", "--libraries", "^xentops$|PyTorch", "--seconds", "0.04"], AVX2),
-    "sweep": (["sweep", "--seconds", "0.03"], {"SWEEP_SEED": "2027"}),
+    "sweep": (["sweep", "--seconds", "0.03"], {}),
     "costs": (["costs"], {}),
     "alternation": (["alternation"], {}),
     "lazy": (["lazy"], {}),
@@ -45,7 +46,8 @@ def main():
     for name in parser.parse_args().sections or SECTIONS:
         (module, *arguments), variables = SECTIONS[name]
         command = [sys.executable, "-m", f"asv_bench.peers.{module}", *arguments]
-        text = subprocess.check_output(command, cwd=ROOT, env=os.environ | variables, text=True)
+        env = DRAW | dict(os.environ) | variables
+        text = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
         print(f"## {name}\n\n{text}", flush=True)
         write_section(name, text)
         if name == "core":

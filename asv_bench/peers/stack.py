@@ -1,19 +1,34 @@
 """Dask arrays, beside SciPy on each chunk and the same formulas in Dask's own operations."""
 
+import math
+
 import dask
 import dask.array as da
 import numpy as np
 import scipy.special
 
 from ..benchmarks.stack import DASK_CHUNKS, DASK_SHAPE, dask_call, dask_inputs
+from .draws import rng, sizes
 from .harness import Case, main
 
 FUNCTIONS = ("softmax", "log_softmax", "logsumexp", "cross_entropy", "cross_entropy_and_grad")
+
+
+def random_case(function):
+    """16 million values in about eight chunks, which may split the rows."""
+    (classes,), parts = sizes((2, 10**5), most=10**5), int(rng.choice([1, 1, 2]))
+    shape = 16_000_000 // classes, classes
+    chunks = math.ceil(shape[0] * parts / 8), math.ceil(classes / parts)
+    return Case(
+        function, f"float32 {shape} in {chunks}, random", {"chunks": chunks, "shape": shape}
+    )
+
+
 CASES = [
-    Case(function, f"float32 {DASK_SHAPE}, {chunks}", {"chunks": chunks})
+    Case(function, f"float32 {DASK_SHAPE}, {name}", {"chunks": chunks, "shape": DASK_SHAPE})
     for function in FUNCTIONS
-    for chunks in DASK_CHUNKS
-]
+    for name, chunks in DASK_CHUNKS.items()
+] + [random_case(function) for function in FUNCTIONS for _ in range(2)]
 
 
 def with_dask_operations(function, logits, labels):
@@ -41,7 +56,7 @@ def copy_chunks(_function, logits, _labels):
 
 def library(build):
     def make(case):
-        whole_rows = case.settings["chunks"] == "whole rows"
+        whole_rows = case.settings["chunks"][1] == case.settings["shape"][1]
         if build is with_scipy and not (whole_rows and hasattr(scipy.special, case.function)):
             return None
         if build is copy_chunks and not case.function.endswith(("softmax", "grad")):

@@ -1,28 +1,21 @@
-"""Random shapes, layouts, dtypes, values and options, through each eager and lazy interface.
-
-SWEEP_SEED chooses the draw.
-"""
+"""Random shapes, layouts, dtypes, values and options, through each eager and lazy interface."""
 
 import math
-import os
-
-import numpy as np
 
 import xentops as xo
 
 from ..benchmarks.inputs import FUNCTIONS, LOSS_OPTIONS, OPTIONS, make_inputs, make_options
 from . import libraries
 from .core import describe
+from .draws import rng, sizes
 from .harness import Case, main
 
 CASES_PER_FUNCTION = 16
 MOST_VALUES = 8_000_000
 
 
-def draw_case(function, rng):
-    classes, rows = MOST_VALUES, 2
-    while classes * rows > MOST_VALUES:
-        classes, rows = round(10 ** rng.uniform(0.3, 6)), round(10 ** rng.uniform(0, 6))
+def draw_case(function):
+    classes, rows = sizes((2, 10**6), (1, 10**6), most=MOST_VALUES)
     outer = round(rows ** rng.random())
     shape = [rows] if rng.random() < 0.7 else [outer, math.ceil(rows / outer)]
     axis = len(shape) if rng.random() < 0.6 else int(rng.integers(len(shape)))
@@ -77,9 +70,8 @@ LIBRARIES = {
     **{name: call for name, call in libraries.LIBRARIES.items() if name != "torch.compile"},
 }
 INTERFACES = ["xentops", "xentops special", "xentops jit", "xentops grad"]
-_rng = np.random.default_rng(int(os.environ.get("SWEEP_SEED", 0)))
 CASES = [
-    draw_case(function, _rng)
+    draw_case(function)
     for function in [*FUNCTIONS, "softmax_grad", "log_softmax_grad"]
     for _ in range(CASES_PER_FUNCTION)
 ]

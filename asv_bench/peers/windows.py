@@ -9,8 +9,10 @@ import functools
 import numpy as np
 
 from ..benchmarks.windows import DRAWS, PATCHES, POOLS, RATE, make_call, make_input
+from .draws import rng, sizes
 from .harness import Case, main
 
+RANDOM_CASES = 6  # per function
 LARGE = (32, 64, 56, 56)
 POOLED = [
     ((1, 1, 8, 8), (2, 2, 0), {}),
@@ -41,17 +43,36 @@ DRAWN = [
     (LARGE, (), {}),
     (LARGE, (), {"layout": "NHWC"}),
 ]
+
+
+def new_case(function, shape, window, more, note=""):
+    label = " ".join([more.get("dtype", "float32"), str(shape), more.get("layout", "")]).strip()
+    label += " kernel {} stride {} padding {}".format(*window) if window else ""
+    return Case(function, label + note, {"shape": shape, "window": window, **more})
+
+
+def random_case(function):
+    kernel = int(rng.choice([2, 2, 3, 3, 3, 4, 5, 7]))
+    window = kernel, int(rng.choice([1, 2, kernel])), int(rng.integers(kernel // 2 + 1))
+    most = 8_000_000 // ((kernel // window[1] + 1) ** 2 if function in PATCHES else 2)
+    shape = sizes((1, 256), (1, 512), (kernel, 300), (kernel, 300), most=most)
+    more = {"dtype": "float64"} if rng.random() < 0.3 else {}
+    more |= {"layout": "NHWC"} if rng.random() < 0.25 else {}
+    return new_case(function, shape, () if function in DRAWS else window, more, ", random")
+
+
 CASES = [
-    Case(
-        function,
-        " ".join([more.get("dtype", "float32"), str(shape), more.get("layout", "")]).strip()
-        + (" kernel {} stride {} padding {}".format(*window) if window else ""),
-        {"shape": shape, "window": window, **more},
-    )
+    case
     for functions, inputs in ((POOLS, POOLED), (PATCHES, UNFOLDED), (DRAWS, DRAWN))
     for function in functions
-    for shape, window, more in inputs
-    if function != "bernoulli" or not more
+    for case in [
+        *(
+            new_case(function, *given)
+            for given in inputs
+            if function != "bernoulli" or not given[2]
+        ),
+        *(random_case(function) for _ in range(RANDOM_CASES)),
+    ]
 ]
 
 
@@ -70,12 +91,12 @@ def tap_slices(shape, kernel, stride, padding):
 
 
 def numpy_draw(function, x):
-    rng = np.random.default_rng(1)
-    mask, scale = rng.random(x.shape) >= RATE, 1 / (1 - RATE)
+    random = np.random.default_rng(1).random
+    mask, scale = random(x.shape) >= RATE, 1 / (1 - RATE)
     return {
-        "dropout": lambda: x * (rng.random(x.shape, np.float32) >= RATE) * scale,
+        "dropout": lambda: x * (random(x.shape, np.float32) >= RATE) * scale,
         "dropout_grad": lambda: x * mask * scale,
-        "bernoulli": lambda: rng.random(x.shape, np.float32) < RATE,
+        "bernoulli": lambda: random(x.shape, np.float32) < RATE,
     }[function]
 
 
