@@ -83,6 +83,18 @@ def test_terms_too_small_to_be_normal_still_add_up(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("depth", [*range(10, 100, 7), np.inf])
+def test_the_smallest_normal_loss_beside_terms_far_below_it(dtype, depth):
+    row = np.full(300_000, np.log(np.finfo(dtype).tiny) - depth, dtype)
+    row[:2] = 0, np.log(np.finfo(dtype).tiny) + 0.5
+    with mpmath.workdps(30):
+        expected = float(mpmath.exp(float(row[1])) + (len(row) - 2) * mpmath.exp(float(row[2])))
+    bound = (8 - row[1]) * np.finfo(dtype).eps
+    np.testing.assert_allclose(xo.cross_entropy(row, 0), expected, rtol=bound)
+    np.testing.assert_allclose(xo.log_softmax(row)[0], -expected, rtol=bound)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_a_mean_of_many_rows_keeps_its_digits(dtype):
     x = np.tile(np.array([0.3, -1.1], dtype), (3_000_000, 1))
     weights = np.full(len(x), 0.1, dtype)

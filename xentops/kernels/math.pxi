@@ -2,8 +2,8 @@
 
 cdef enum:
     # Sums of exponentials are kept 2**LIFT times too large, so that terms just below the smallest
-    # normal number still count.
-    LIFT = 32
+    # normal number still count, and those that do not are far below its last digit.
+    LIFT = 2 * FRACTION_BITS
 
 
 cdef inline double largest() noexcept nogil:
@@ -11,7 +11,7 @@ cdef inline double largest() noexcept nogil:
 
 
 cdef inline double unlift(int lift) noexcept nogil:
-    return 1.0 / (<int64_t>1 << lift)
+    return ldexp(1.0, -lift)
 
 
 cdef inline double exponent_bias() noexcept nogil:
@@ -101,7 +101,8 @@ fill_step_table()
 cdef inline Exp lifted_exp_parts(Vec x) noexcept nogil:
     """exp_parts(x, LIFT) for x <= 0, with a shorter polynomial where one vector holds the table.
 
-    Those are x86 targets, so power * (1 + r * slope) is flushed to 0 at the lowest x, where r < 0.
+    At the lowest x, power is the smallest normal number and r < 0. These are x86 targets, which
+    flush the product to 0; fused into a sum that is not 0, it is too small to count.
     """
     cdef Exp e
     cdef Vec p, r, rounded
