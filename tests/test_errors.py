@@ -137,3 +137,8 @@ def test_values_that_are_not_numbers(x):
 
 def test_a_weight_beyond_float64():
     assert_refused("logsumexp", {"b": 10**400}, ValueError, "b is too large")
+
+
+def test_labels_that_fit_another_axis_name_it():
+    with pytest.raises(xo.ShapeError, match="pass axis=1"):
+        xo.cross_entropy(np.zeros((4, 3, 7)), np.zeros((4, 7), int))

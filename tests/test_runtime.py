@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -135,3 +137,10 @@ def test_forks_while_another_thread_is_in_a_kernel():
         print(set(statuses))
     """
     assert run_python(code).stdout == "{0}\n"
+
+
+def test_importing_an_unbuilt_checkout_says_so(tmp_path):
+    source = Path(xo.__file__).parent
+    shutil.copytree(source, tmp_path / "xentops", ignore=shutil.ignore_patterns("*.so"))
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import xentops"
+    assert "no compiled kernels" in run_python(code, check=False).stderr

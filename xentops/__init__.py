@@ -30,7 +30,7 @@ if TYPE_CHECKING:
         value_and_grad,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _op.Op.on_dask = lambda *call: _import_module("xentops._dask").run(*call)
 

@@ -164,9 +164,6 @@ class ArrayMethods:
             raise unsupported(f"{ufunc.__name__}.{method}")
         return HANDLERS["ufunc" if method == "__call__" else method](ufunc, *inputs, **kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return HANDLERS[function](*args, **kwargs)
-
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of a 0-d lazy value")
@@ -185,14 +182,25 @@ class ArrayMethods:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
-            "drop np.asarray or np.array, join a list of lazy values with np.stack, "
-            "take SciPy's softmax and logsumexp from xentops.special, "
-            "and for a NumPy array a write xentops.lazy(a)[index] and xentops.lazy(a).dot(x)"
+            "whichever fits:\n"
+            "- drop np.asarray or np.array, and join a list of lazy values with np.stack\n"
+            "- take SciPy's softmax and logsumexp from xentops.special\n"
+            "- for a NumPy array a, write xentops.lazy(a)[index] and a @ x\n"
+            "- for a pandas object, use its to_numpy()\n"
+            "- wrap other code, such as a sparse product, with xentops.custom_op"
         )
         return np.asarray(self._value("conversion to a NumPy array", advice), dtype)
 
     def __float__(self) -> float:
         return float(self._value("float()", "return it as it is, or close over a number"))
+
+    def item(self) -> Any:
+        """Compute the one element, as a Python number."""
+        return self._value("item()", "return it as it is").item()
+
+    def __format__(self, spec: str) -> str:
+        advice = "return it, and print it outside"
+        return format(self._value("formatting a number", advice), spec) if spec else repr(self)
 
     def __int__(self) -> int:
         return int(self._value("int()", "use .astype(int), or close over a number"))

@@ -52,8 +52,9 @@ def _is_from(package: str, value: object, *classes: str) -> bool:
     )
 
 
-def _is_dask_array(value: object) -> bool:
-    return hasattr(type(value), "rechunk") and _is_from("dask", value, "Array")
+def is_dask(value: object) -> bool:
+    """Recognise a Dask array without importing Dask."""
+    return hasattr(value, "rechunk") and _is_from("dask", value, "Array")
 
 
 def _filling(name: str, method: str) -> str:
@@ -65,7 +66,7 @@ def _filling(name: str, method: str) -> str:
 
 def _refuse_unstacked(name: str, first: Any) -> None:
     """Stop a list of rows that `np.asarray` would strip of their masks, or gather."""
-    if is_masked(first) or _is_dask_array(first):
+    if is_masked(first) or is_dask(first):
         kind, module = ("masked", "np.ma") if is_masked(first) else ("Dask", "dask.array")
         raise TypeError(f"{name} is a sequence of {kind} arrays; pass {module}.stack({name})")
 
@@ -78,7 +79,8 @@ def _refuse_unreadable(name: str, value: Any) -> None:
             f"{name} is a masked array; fill it first, as in {_filling(name, 'filled')}"
         )
     if isinstance(value, Mapping | MappingView | Set | Iterator):
-        raise TypeError(f"{name} is a {kind.__name__}; pass its values as a list or an array")
+        order = ", in the order of the indices" * (not isinstance(value, Iterator))
+        raise TypeError(f"{name} is a {kind.__name__}; pass its values as a list{order}")
     if hasattr(kind, "todense"):
         raise TypeError(
             f"{name} is a sparse {kind.__name__}; make it dense first, as in {name}.todense()"
@@ -87,7 +89,7 @@ def _refuse_unreadable(name: str, value: Any) -> None:
         raise TypeError(
             f"{name} is a Dask {kind.__name__}; pass {name}.to_dask_array(lengths=True)"
         )
-    if _is_dask_array(value):
+    if is_dask(value):
         raise TypeError(
             f"{name} is a Dask array, which would be gathered here; compute it first, or use "
             "map_blocks"

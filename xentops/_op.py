@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._array_methods import HANDLERS, ArrayMethods, tracing
-from ._arrays import Array, as_array, named_error
+from ._arrays import Array, as_array, is_dask, named_error
 from ._origins import NOWHERE, Origin, current_origin
 from ._snapshots import snapshot
 from .shape import Check, Shape, Symbolic, is_symbolic, pending_checks
@@ -78,11 +78,11 @@ class Op:
         self.random = random
         self.opaque = opaque
         self.takes_scalars = takes_scalars
-        # Ops are told apart by identity, so a pickle says where to find one. Users' go by value.
+        # Ops are told apart by identity, so a pickle names one. Users' go by value.
         self.pickled_as: Any = None
         module = sys._getframe(1).f_globals.get("__name__", "")
         if module.startswith("xentops.") and not opaque:
-            _OPS[module, name] = self
+            _OPS[name] = self
             self.pickled_as = _find_op, (module, name)
 
     def __repr__(self) -> str:
@@ -100,17 +100,12 @@ class Op:
         # A draw made while tracing would be frozen into the plan.
         deferred: Callable[..., Any] | None = defer if self.random and tracing.get() else None
         for name, value in zip(self.input_names, inputs, strict=True):
-            if value is None or type(value) is np.ndarray:
-                pass
-            elif isinstance(value, Expr):
-                deferred = defer
-            elif is_dask(value):
-                deferred = deferred or Op.on_dask
-            else:
-                try:
-                    value = as_array(name, value)
-                except (TypeError, ValueError) as error:
-                    raise named_error(self.name, error) from None
+            if value is not None and type(value) is not np.ndarray:
+                value = accept(self.name, name, value)
+                if type(value) is Expr:
+                    deferred = defer
+                elif not isinstance(value, np.ndarray):
+                    deferred = deferred or Op.on_dask
             arrays.append(value)
         if deferred is None:
             if out is not None:
@@ -121,17 +116,26 @@ class Op:
         return deferred(self, arrays, params)
 
 
-_OPS: dict[tuple[str, str], Op] = {}
+_OPS: dict[str, Op] = {}
 
 
-def _find_op(module: str, name: str) -> Op:
-    importlib.import_module(module)
-    return _OPS[module, name]
+def _find_op(_module: str, name: str) -> Op:
+    """Look up a pickled op by its name alone, since it may have moved."""
+    importlib.import_module("xentops.graph")
+    return _OPS[name]
 
 
-def is_dask(value: object) -> bool:
-    """Recognise a Dask array without importing Dask."""
-    return type(value).__module__.startswith("dask.array")
+def accept(function: str, name: str, value: Any) -> Any:
+    """Convert a required argument to an array, unless it is lazy or a Dask array."""
+    if type(value) is np.ndarray or type(value) is Expr or is_dask(value):
+        return value
+    # `jit` traces a list of numbers one by one.
+    if isinstance(value, (list, tuple)) and tracing.get() and holds_lazy(value):
+        return as_expr(value)
+    try:
+        return as_array(name, value)
+    except (TypeError, ValueError) as error:
+        raise named_error(function, error) from None
 
 
 _NO_SPEC = Spec((), np.dtype(object))

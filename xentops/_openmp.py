@@ -14,6 +14,12 @@ _PACKAGE = os.path.dirname(__file__)
 _OWN_LIBGOMP = os.path.join(_PACKAGE, "_compiled", "libgomp-x.so")
 _THREADS = os.path.join(_PACKAGE, "_threads" + sysconfig.get_config_var("EXT_SUFFIX"))
 
+if not os.path.exists(_THREADS):
+    raise ImportError(
+        f"{_PACKAGE} holds xentops' source but no compiled kernels. If that is a checkout, leave "
+        "its folder to use the installed package, or build it with `pip install -e .`"
+    )
+
 _added = [] if "OMP_WAIT_POLICY" in os.environ else list(_SHORT_SPIN.keys() - os.environ.keys())
 os.environ.update({name: _SHORT_SPIN[name] for name in _added})
 try:

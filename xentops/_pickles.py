@@ -1,9 +1,11 @@
-"""A pickle names a function by its module, so that name has to outlive any move of the code."""
+"""A pickle names a function or class by its module, so that name has to outlive a move."""
 
 import sys
 from typing import Any
 
 from .ops import softmax, softmax_grad
+from .ops.loss import rules as loss_rules
+from .ops.windows import options as window_options
 
 
 def published(public: Any) -> Any:
@@ -16,5 +18,6 @@ def published(public: Any) -> Any:
 # Pickles of version 0.1.0 name these places; graph/functions.py has two more.
 for _module in ("bernoulli", "dropout", "windows_patches", "windows_pooling"):
     sys.modules[f"xentops.ops.{_module}"] = sys.modules["xentops"]
+sys.modules["xentops.ops.loss_rules"], sys.modules["xentops._windows"] = loss_rules, window_options
 for _name in ("softmax_grad", "log_softmax_grad"):
     setattr(softmax, _name, getattr(softmax_grad, _name))

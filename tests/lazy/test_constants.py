@@ -17,6 +17,7 @@ VIEWS = {
     "strided": lambda a: a[1::2],
     "broadcast": lambda a: np.broadcast_to(a, (3, len(a))),
     "windows": lambda a: sliding_window_view(a, 3),
+    "reversed windows": lambda a: sliding_window_view(a, 3)[::-1, ::-1],
     "read-only buffer": lambda a: np.frombuffer(memoryview(a).toreadonly(), a.dtype),
 }
 
@@ -79,6 +80,13 @@ def test_uses_of_an_unchanged_array_share_one_copy():
     assert peak_bytes(lambda: gradient(np.ones(100))) < 1.5 * data.nbytes
 
 
+def test_an_array_and_its_transpose_share_one_copy():
+    data = normal(2000, 500)
+    normal_equations = lambda: xo.jit(lambda w: data.T @ (data @ w))(np.ones(500))  # noqa: E731
+    assert peak_bytes(normal_equations) < 1.3 * data.nbytes
+    assert_same(normal_equations(), data.T @ (data @ np.ones(500)))
+
+
 def test_a_formula_that_names_a_large_array_twice_is_fused():
     data = 1000 * normal(1000, 100)
     f = xo.jit(lambda w: np.exp(data @ w) / np.exp(data @ w).sum())
@@ -91,6 +99,8 @@ def test_what_is_not_copied(tmp_path):
     frozen.flags.writeable = False
     np.save(tmp_path / "data.npy", data)
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r")
-    for given in xo.lazy(data), frozen[1:], mapped, np.broadcast_to(data[0], data.shape):
-        assert peak_bytes(lambda given=given: xo.lazy(1.0) * given) < 0.1 * data.nbytes
+    writable = np.load(tmp_path / "data.npy", mmap_mode="r+")
+    repeats = np.broadcast_to(data[0], data.shape), sliding_window_view(normal(1500), 500)[:, ::-1]
+    for given in xo.lazy(data), frozen[1:], mapped, writable.T, *repeats:
+        assert peak_bytes(lambda given=given: (xo.lazy(1.0) * given) + given) < 0.1 * data.nbytes
         assert_same((xo.lazy(1.0) * given).eval(), given)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -276,6 +277,15 @@ def test_expressions_travel_to_other_processes():
     assert child.stdout.strip() == b"[0.5 0.5]"
 
 
+def test_a_function_stored_by_the_first_release_runs():
+    model = pickle.loads((Path(__file__).parents[1] / "stored/function-0.1.0.pickle").read_bytes())
+    x, w = np.sin(np.arange(32.0)).reshape(2, 1, 4, 4), np.arange(12.0).reshape(3, 4) / 10
+    features = x.reshape(2, 2, 2, 2, 2).max((2, 4)).reshape(2, 4)
+    loss, dz = xo.cross_entropy_and_grad(features @ w.T, [0, 2], label_smoothing=0.1)
+    for actual, expected in zip(model(x), [loss, dz.T @ features], strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-12)
+
+
 def test_each_op_can_be_found_again():
     ops = [x for x in gc.get_objects() if type(x) is Op and x.pickled_as]
     assert len(ops) > 40
@@ -307,3 +317,17 @@ def test_a_deep_copy_has_arrays_of_its_own():
     copied = copy.deepcopy(xo.lazy(a) + 1)
     a += 1
     assert_same(copied.eval(), [2.0, 2.0])
+
+
+def test_lists_of_numbers_reach_our_functions_under_jit():
+    logits, labels, weights = [[1.0, 2.0], [3, 0.5]], [0, 1], (1, 2.5)
+    expected = xo.cross_entropy(logits, labels, sample_weight=weights)
+    assert xo.jit(xo.cross_entropy)(logits, labels, sample_weight=weights) == expected
+    np.testing.assert_allclose(xo.grad(xo.logsumexp)(logits), xo.softmax(logits, None))
+
+
+@pytest.mark.parametrize("read", [lambda x: x.item(), lambda x: f"{x:.2f}"])
+def test_reading_a_number_works_only_outside_a_trace(read):
+    assert read(xo.lazy(1.5) * 2) == read(np.float64(3))
+    with pytest.raises(TypeError, match="needs a value, but this one is being traced"):
+        xo.jit(read)(1.5)

@@ -13,7 +13,7 @@ from ..ops.basics.elementwise import astype
 from ..shape import Shape, ShapeError, same_shape
 from . import trees
 from .leaves import bind_sizes, convert, lazy, placeholder  # noqa: F401 (see _pickles.py)
-from .plans import PlanCache, bind, make_plan
+from .plans import PlanCache, bind, make_plan, missing_value
 from .structure import Structure
 from .walk import topological
 
@@ -26,7 +26,7 @@ def _eval(expr: Expr, values: Mapping[str, Any]) -> Any:
     names = [leaf.params["name"] for leaf in structure.placeholders]
     for name in names:
         if name not in values:
-            raise TypeError(f"no value was given for the placeholder {name!r}")
+            raise missing_value(name)
     arrays = [convert(leaf, values[leaf.params["name"]]) for leaf in structure.placeholders]
     # A size that no placeholder in the graph gives may come as a keyword of its own.
     known = {k: v for k, v in values.items() if type(v) is int and k not in names}

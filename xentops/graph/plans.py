@@ -22,6 +22,8 @@ from .rules.algebra import drop_variable
 from .rules.merging import merge_calls
 from .walk import topological
 
+GRAD_ARGUMENT = "argument of grad"  # the name of its placeholders
+
 Plan: TypeAlias = Callable[..., Any]
 _LARGEST_HEAP_BLOCK = 31 << 20
 _LARGE_GRAPH = 10_000  # nodes
@@ -42,6 +44,16 @@ class PlanCache(dict[Hashable, Any]):
                 del self[next(iter(self))]
             self[key] = plan
         return plan
+
+
+def missing_value(name: str) -> TypeError:
+    """Return the error for a placeholder that a call does not bind."""
+    if name == GRAD_ARGUMENT:
+        return TypeError(
+            f"a lazy value that depends on an {name} was used after that call, or in another "
+            "thread, where it has no numbers; compute what you want to keep outside of grad"
+        )
+    return TypeError(f"no value was given for the placeholder {name!r}")
 
 
 def make_plan(
@@ -88,7 +100,7 @@ def bind(
         if node in given:
             copy = given[node]
         elif node.op is PLACEHOLDER and sizes is not None:
-            raise TypeError(f"no value was given for the placeholder {node.params['name']!r}")
+            raise missing_value(node.params["name"])
         elif node.op is VARIABLE and node not in wrt:
             copy = inputs[0]
         elif sizes or (sizes is not None and is_symbolic(tuple(node.params.values()))):

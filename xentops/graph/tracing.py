@@ -15,7 +15,7 @@ from .._op import PLACEHOLDER, Expr, array_spec, as_expr, holds_lazy, variable
 from .._origins import NOWHERE
 from . import trees
 from .autodiff import checked_gradients
-from .plans import PlanCache, make_plan
+from .plans import GRAD_ARGUMENT, PlanCache, make_plan
 from .structure import Structure
 
 _Function = Callable[..., Any]
@@ -151,7 +151,7 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
             if nested:
                 node = variable(as_expr(x))
             else:
-                node = Expr(PLACEHOLDER, (), {"name": "argument of grad"}, array_spec(x), NOWHERE)
+                node = Expr(PLACEHOLDER, (), {"name": GRAD_ARGUMENT}, array_spec(x), NOWHERE)
             node.weak = weak
             wrt.append(node)
             return node

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import as_array, is_masked, named_error
-from .._op import Expr, is_dask, is_floating
+from .._arrays import is_dask, is_masked, named_error
+from .._op import Expr, accept, is_floating
 from ..shape import Axis, Shape, ShapeError, as_size
 from ._dtypes import DType, is_real, result_dtype
 from ._rules import check_bias_and_where, describe
@@ -105,16 +105,6 @@ def sizes_of(function: str, shape: Any) -> Shape:
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"{function}: shape must hold no negative size, got {sizes}")
     return sizes
-
-
-def accept(function: str, name: str, value: Any) -> Any:
-    """Convert a required argument to an array, unless it is lazy or a Dask array."""
-    if type(value) is np.ndarray or isinstance(value, Expr) or is_dask(value):
-        return value
-    try:
-        return as_array(name, value)
-    except (TypeError, ValueError) as error:
-        raise named_error(function, error) from None
 
 
 def accept_optional(function: str, name: str, value: Any) -> Any:

@@ -10,13 +10,10 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from .._arrays import Array
-from .._op import Op, Spec
+from .._op import Op, Spec, accept
 from .._runtime import KERNELS
 from ..shape import Axis, Shape
-from ._arguments import (
-    accept,
-    hashable_axis,
-)
+from ._arguments import hashable_axis
 from ._dtypes import DType, compute_dtype, result_dtype
 from ._results import deliver, writable_target
 from ._rules import (

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..._arrays import Array
-from .._arguments import ARRAY_OR_NONE, accept, accept_optional, accept_scale
+from ..._op import accept
+from .._arguments import ARRAY_OR_NONE, accept_optional, accept_scale
 from .._dtypes import FLOAT32, FLOAT64
 from .._lazy_scale import with_scale
 from .._results import is_column_major

@@ -10,8 +10,9 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from ..._arrays import Array
+from ..._op import accept
 from ..._runtime import KERNELS
-from .._arguments import accept, accept_logits, accept_optional, accept_scale
+from .._arguments import accept_logits, accept_optional, accept_scale
 from .._lazy_scale import with_scale
 from .._rules import CACHE_SIZE, describe
 from .op import CROSS_ENTROPY, evaluate, function_name

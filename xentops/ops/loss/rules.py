@@ -104,16 +104,22 @@ class LossPlan(NamedTuple):
     results: tuple[Spec, ...]
 
 
-def _labels_are_dense(labels: Shape, logits: Shape, rows: Shape, kept: Shape, axis: int) -> bool:
+def _labels_are_dense(
+    function: str, labels: Shape, logits: Shape, rows: Shape, kept: Shape, axis: int
+) -> bool:
     # A class axis of length 1 is told from a full one by its own size, which may be symbolic.
     if len(labels) == len(logits) and (labels[axis] != 1 or logits[axis] == 1):
         if same_shape(labels, logits):
             return True
     elif same_shape(labels, kept if len(labels) == len(logits) else rows):
         return False
+    fitting = [i for i in range(len(logits)) if reduce_shape(logits, (i,)) == labels]
+    hint = ""
+    if fitting and not function.startswith("linear"):
+        hint = f"; if axis {fitting[0]} holds the classes, pass axis={fitting[0]}"
     raise ShapeError(
         f"labels has shape {labels}; for logits of shape {logits} and axis {axis}, it must be "
-        f"{rows} for class indices or {logits} for dense labels"
+        f"{rows} for class indices or {logits} for dense labels{hint}"
     )
 
 
@@ -150,7 +156,7 @@ def loss_rule(
     result_dtype("labels", label_dtype)
     (axis,) = normalize_axes(options.axis, len(shape))
     rows, kept = reduce_shape(shape, (axis,)), reduce_shape(shape, (axis,), keepdims=True)
-    dense = _labels_are_dense(label_shape, shape, rows, kept, axis)
+    dense = _labels_are_dense(function, label_shape, shape, rows, kept, axis)
     if dense and options.ignore_index is not None:
         raise ValueError(
             "ignore_index needs class indices, but labels has the shape of the logits and so is "

@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from ..._array_methods import tracing
 from ..._arrays import Array
-from ..._op import Expr, Op, Spec
+from ..._op import Expr, Op, Spec, accept
 from ..._runtime import KERNELS
 from ...shape import Shape, is_symbolic
-from .._arguments import accept, sizes_of
+from .._arguments import sizes_of
 from .._dtypes import BOOL, DType, compute_dtype, result_dtype
 from .._rules import cached, check_broadcast, check_size, names_errors
 from .keys import Place, check_chances, key_for, new_key

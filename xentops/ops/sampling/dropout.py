@@ -9,11 +9,10 @@ import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from ..._arrays import Array, named_error
-from ..._op import Expr, Op, Spec, is_dask
+from ..._arrays import Array, is_dask, named_error
+from ..._op import Expr, Op, Spec, accept
 from ..._runtime import KERNELS
 from ...shape import Shape, ShapeError
-from .._arguments import accept
 from .._dtypes import BOOL, DType, compute_dtype, result_dtype
 from .._results import writable_target
 from .._rules import cached, check_broadcast, names_errors

@@ -10,10 +10,10 @@ from numpy import ndarray
 from numpy.typing import ArrayLike
 
 from ..._arrays import Array
-from ..._op import Op, Spec
+from ..._op import Op, Spec, accept
 from ..._runtime import KERNELS
 from ...shape import Shape, ShapeError, at_least
-from .._arguments import accept, sizes_of
+from .._arguments import sizes_of
 from .._dtypes import INT64, DType
 from .._rules import cached, names_errors
 from .options import Pair, Window, pooling_window, window_maker

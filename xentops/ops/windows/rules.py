@@ -5,9 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any, NamedTuple
 
-from ..._op import Op, Spec, defer
+from ..._op import Op, Spec, accept, defer
 from ...shape import Shape, ShapeError, at_least, is_symbolic, same_shape, window_count
-from .._arguments import accept
 from .._dtypes import DType, compute_dtype, result_dtype
 from .._rules import check_size
 from .options import Window
