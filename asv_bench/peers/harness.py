@@ -22,7 +22,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-SETTLE_SECONDS = 0.03  # lets the last library's idle threads stop spinning
 Times = dict[str, float]
 
 
@@ -47,12 +46,23 @@ def median_seconds(call: Any, budget: float) -> float:
     return statistics.median(samples)
 
 
+def settle() -> None:
+    """Wait until this process's idle threads stop spinning; BLAS's take a tenth of a second."""
+    for _ in range(100):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.001:
+            return
+
+
 def _serve(suite: str, library: str, pipe: Connection) -> None:
     build = importlib.import_module(suite).LIBRARIES[library]
     call = None
     for request in iter(pipe.recv, None):
         if not isinstance(request, Case):
-            pipe.send(median_seconds(call, request))
+            seconds = median_seconds(call, request)
+            settle()
+            pipe.send(seconds)
             continue
         call = None  # frees the last case's arrays first
         try:
@@ -61,6 +71,7 @@ def _serve(suite: str, library: str, pipe: Connection) -> None:
         except ImportError as error:
             print(f"{library} is left out: {error}", file=sys.stderr)
             build = lambda _case: None  # noqa: E731
+        settle()
         pipe.send(call is not None)
 
 
@@ -84,7 +95,6 @@ def measure(
             samples: dict[str, list[float]] = {name: [] for name in libraries if ask(name, case)}
             for _ in range(rounds):
                 for library, seconds in samples.items():
-                    time.sleep(SETTLE_SECONDS)
                     seconds.append(ask(library, budget))
             yield case, {name: statistics.median(s) for name, s in samples.items() if s}
     finally:
