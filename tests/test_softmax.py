@@ -103,7 +103,7 @@ def test_long_rows_with_empty_blocks_and_any_thread_count(shape, dtype, set_thre
 
 
 @pytest.mark.parametrize(
-    "shape", [(9, 3, 4), (70, 5, 11), (41, 7, 17), (3, 9, 2, 250), (8, 1000, 4)]
+    "shape", [(9, 3, 4), (70, 5, 11), (41, 7, 17), (3, 9, 2, 250), (8, 1000, 4), (8, 2, 257)]
 )
 @pytest.mark.parametrize("dtype", DTYPES[2:6])
 @pytest.mark.parametrize("layout", ["C", "sliced", "stepped"])
@@ -122,6 +122,14 @@ def test_classes_before_a_short_axis(shape, dtype, layout):
     one_hot = np.arange(shape[-2])[:, None] == labels[..., None, :]
     gradient = xo.cross_entropy_and_grad(x, labels, axis=-2, reduction="sum")[1]
     assert_close(gradient, reference.softmax(x, -2) - one_hot)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_folds_of_every_length_fit_a_tile(dtype):
+    for length in range(3, 530):
+        x = np.random.default_rng(0).standard_normal((9, 1, length + 1)).astype(dtype)[..., 1:]
+        assert_array_equal(xo.softmax(x, 1), np.ones(x.shape))
+        assert_array_equal(xo.logsumexp(x, 1), x[:, 0])
 
 
 def test_nan_makes_its_row_nan():

@@ -26,6 +26,10 @@ cdef enum Leftover:
     RETAINABLE  # X's buffer
 
 
+cdef inline Py_ssize_t most_rows_across() noexcept nogil:
+    return min(<Py_ssize_t>MAX_ROWS, MAX_STRIPS * LANES)
+
+
 cdef void choose_cut(const Plan* plan, Side* side, Py_ssize_t enough) noexcept nogil:
     """Take the innermost axis that is long enough to fill a tile's side, or else the longest."""
     cdef int i
@@ -47,7 +51,7 @@ cdef int fold_rows(Plan* plan) noexcept nogil:
     outer, inner = side.dims[side.ndim - 2], side.dims[side.ndim - 1]
     cdef Py_ssize_t fold = plan.shape[inner]
     # Unfolded, a tile is one fold; or, if that is too short a line, it is gathered value by value.
-    cdef Py_ssize_t most = MAX_ROWS if fold >= MIN_LINE else 8 * MAX_ROWS
+    cdef Py_ssize_t most = most_rows_across() if fold >= MIN_LINE else 8 * MAX_ROWS
     if fold < MIN_FOLD or fold * max(plan.classes.length, 1) > most or plan.shape[outer] < FEW_ROWS:
         return side.cut
     if spacing(plan, plan.classes.cut) <= spacing(plan, inner):
@@ -127,7 +131,7 @@ cdef void cut_across(Plan* plan, Leftover leftover) noexcept nogil:
         rows = in_reals(RETAINED_BYTES) // classes
         if not (leftover == RETAINABLE and narrowest <= rows):
             rows = MAX_ROWS if length <= MAX_ROWS else in_reals(WIDE_LINE_BYTES)
-    rows = min(max(rows & -<int>LANES, LANES), MAX_ROWS, MAX_STRIPS * LANES)
+    rows = min(max(rows & -<int>LANES, LANES), most_rows_across())
     cut_side(plan, &plan.rows, max(rows // plan.fold, 1), plan.fold == 1)
     rows = plan.group_rows = max(whole_vectors(plan.rows.piece * plan.fold), LANES)
     if in_place:
