@@ -57,6 +57,12 @@ def make_options(shape, axis, dtype, option=None, **_):
     """Return the keyword arguments that switch one option on."""
     rng = np.random.default_rng(1)
     along = [n if i == axis else 1 for i, n in enumerate(shape)]
+
+    def mask():  # keeps each row's label, or the loss would be infinite
+        keep = rng.random(shape, np.float32) < 0.9
+        np.put_along_axis(keep, np.expand_dims(make_inputs(shape, axis, dtype)[1], axis), 1, axis)
+        return keep
+
     makers = {
         "scale": lambda: 0.7,
         "label_smoothing": lambda: 0.1,
@@ -64,7 +70,7 @@ def make_options(shape, axis, dtype, option=None, **_):
         "z_loss": lambda: 1e-4,
         "ignore_index": lambda: 0,
         "bias": lambda: rng.standard_normal(along).astype(dtype),
-        "where": lambda: rng.random(shape, np.float32) < 0.9,
+        "where": mask,
         "class_weight": lambda: rng.random(shape[axis]).astype(dtype),
         "sample_weight": lambda: rng.random(shape[:axis] + shape[axis + 1 :]).astype(dtype),
     }
