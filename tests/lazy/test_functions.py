@@ -277,6 +277,7 @@ def test_expressions_travel_to_other_processes():
     assert child.stdout.strip() == b"[0.5 0.5]"
 
 
+@pytest.mark.skipif(np.__version__ < "2", reason="its arrays were pickled by NumPy 2")
 def test_a_function_stored_by_the_first_release_runs():
     model = pickle.loads((Path(__file__).parents[1] / "stored/function-0.1.0.pickle").read_bytes())
     x, w = np.sin(np.arange(32.0)).reshape(2, 1, 4, 4), np.arange(12.0).reshape(3, 4) / 10
@@ -308,6 +309,8 @@ def test_a_dask_array_is_refused_rather_than_loaded():
 def test_a_traced_python_int_does_not_wrap_around():
     add = xo.jit(lambda x, c: x + c)
     assert_same(add(np.uint8([1]), 200), np.uint8([201]))
+    with pytest.raises(OverflowError):
+        xo.jit(lambda x: x + 300)(np.uint8([1]))
     with pytest.raises(OverflowError):
         add(np.uint8([1]), 300)
 

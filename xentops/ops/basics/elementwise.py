@@ -112,14 +112,23 @@ ASTYPE: Op = Op(
 )
 
 
-# A Python int that the dtype cannot hold raises, as in NumPy.
-_FIT_INTEGER = Op("fit_integer", ("x",), ASTYPE.infer, lambda x, dtype: np.array(x.item(), dtype))
+def _fit_integer(x: Any, dtype: np.dtype[Any]) -> Any:
+    """Raise as NumPy 2 does for a Python int; NumPy 1 would let it wrap around."""
+    fitted = x.astype(dtype)
+    if fitted.item() != x.item():
+        raise OverflowError(f"Python integer {x.item()} out of bounds for {dtype}")
+    return fitted
+
+
+_FIT_INTEGER = Op("fit_integer", ("x",), ASTYPE.infer, _fit_integer)
 
 
 @handles("astype", newer(np, "astype"))
 def astype(x: Any, dtype: Any, *, casting: Any = "unsafe", copy: bool = True) -> Expr:
     """Return `x` as a node of exactly this dtype."""
     dtype = np.dtype(dtype)
+    if type(x) is int and dtype.kind in "iu":
+        return constant(_fit_integer(np.array(x), dtype))
     if type(x) in (int, float, complex):
         return constant(np.array(x, dtype))
     x = as_expr(x)
