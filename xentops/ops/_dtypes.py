@@ -19,6 +19,11 @@ def is_real(dtype: DType) -> bool:
     return dtype.kind in "biu" or dtype.char in "efd" or dtype.name == "bfloat16"
 
 
+def object_hint(name: str, dtype: DType) -> str:
+    """Return the end of an error about an array of objects, which may well be numbers."""
+    return f" (if it holds numbers, pass np.asarray({name}, float))" if dtype.kind == "O" else ""
+
+
 def result_dtype(name: str, dtype: DType, *, numpy_path: bool = False) -> DType:
     """Return the dtype of results for the main input `name`."""
     if dtype.kind in "biu":
@@ -27,9 +32,7 @@ def result_dtype(name: str, dtype: DType, *, numpy_path: bool = False) -> DType:
         return dtype if dtype.isnative else dtype.newbyteorder("=")
     raise TypeError(
         f"{name} has dtype {dtype}; it must hold float16, bfloat16, float32, float64, "
-        f"{'longdouble, complex, ' * numpy_path}integer or bool values"
-        + f" (if it holds numbers, pass np.asarray({name}, float))"
-        * (dtype.kind == "O")
+        f"{'longdouble, complex, ' * numpy_path}integer or bool values" + object_hint(name, dtype)
     )
 
 

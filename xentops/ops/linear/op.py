@@ -52,9 +52,7 @@ def evaluate(
             plain_losses.reshape(loss_plan.kept_shape), loss, rows.label_mass(), sample_weight.shape
         )
     results = [loss_plan.loss_dtype.type(loss) if losses is None else deliver(losses, None)]
-    for name in wrt:
-        gradient = gradients[name]
-        results.append(gradient if gradient.ndim else gradient[()])
+    results += [deliver(gradients[name], None) for name in wrt]
     if argmax is not None:
         results.append(deliver(argmax, None))
     return tuple(results)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..._op import Spec
 from ...shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
 from .._arguments import integer_option, real_option, unwrapped
-from .._dtypes import INT64, DType, compute_dtype, result_dtype
+from .._dtypes import INT64, DType, compute_dtype, object_hint, result_dtype
 from .._rules import Described, cached, check_bias_and_where, names_errors
 
 INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
@@ -150,8 +150,7 @@ def loss_rule(
         raise TypeError(
             f"labels has dtype {label_dtype}; turn names into class indices first, as in "
             "classes, labels = np.unique(names, return_inverse=True)"
-            + " (if it holds numbers, pass np.asarray(labels, float))"
-            * (label_dtype.kind == "O")
+            + object_hint("labels", label_dtype)
         )
     result_dtype("labels", label_dtype)
     (axis,) = normalize_axes(options.axis, len(shape))
