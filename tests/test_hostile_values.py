@@ -162,12 +162,14 @@ def test_gradients_of_hostile_rows(log, everywhere, rng):
     dy[random_places(x.shape, axis, rng)] = rng.choice([0, NAN, 1e-40])
     dy = any_strides(dy, rng)
     p, up = np.exp(reference.wide(y)) if log else reference.wide(y), reference.wide(dy)
-    terms = up if log else p * up
-    expected = terms - p * terms.sum(axis, keepdims=True)
+    absent = y == (-INF if log else 0)
+    terms = np.where(absent, 0, up if log else p * up)
+    expected = np.where(absent, 0, terms - p * terms.sum(axis, keepdims=True))
     # Each probability or term below the smallest normal number may count as 0.
     info = np.finfo(np.float64 if x.itemsize == 8 else np.float32)
     floor = info.tiny / info.eps
     size = abs(terms) + (p + floor) * (abs(terms) + floor).sum(axis, keepdims=True)
+    size = np.where(absent, 0, size)
     for actual in everywhere(xo.log_softmax_grad if log else xo.softmax_grad, y, dy, axis):
         assert_agrees(actual, expected, size)
 

@@ -18,6 +18,7 @@ cdef void convert_lines(
     cdef Py_ssize_t line
     cdef char* stored
     cdef real* packed
+    keep_subnormals()
     for line in range(start, stop):
         stored = job.stored + line * job.line_stride
         packed = job.packed + line * job.packed_stride

@@ -43,6 +43,8 @@ cdef inline Py_ssize_t stats_per_group(const Plan* plan) noexcept nogil:
 cdef inline Stats* open_scratch(const Plan* plan, char* scratch) noexcept nogil:
     """Scratch holds a Work, three groups' Stats, which are returned, and the tile buffers."""
     cdef Stats* stats = <Stats*>(scratch + sizeof(Work))
+    if plan.keeps_subnormals:
+        keep_subnormals()
     begin_work(<Work*>scratch, plan, <real*>(stats + 3 * stats_per_group(plan)))
     return stats
 

@@ -57,13 +57,31 @@ cdef double sum_lanes(Sum lanes) noexcept nogil:
     return pairwise_sum(wide, LANES)
 
 
+cdef double SHRINK = 2.0 ** -80
+
+
+cdef void report_total(
+    LossJob* loss, Work* work, double whole, const real* weighted, const real* plain
+) noexcept nogil:
+    cdef real weights[MAX_ROWS]
+    cdef double shrunk = whole * SHRINK
+    cdef Py_ssize_t row
+    if not isfinite(whole):
+        load_row_factors(work, WEIGHT, loss.weight_scale, weights)
+        shrunk = 0
+        for row in range(work.tile.rows):
+            if weighted[row] != 0:
+                shrunk += weights[row] * (plain[row] * SHRINK)
+    loss.totals[work.group], loss.shrunk_totals[work.group] = whole, shrunk
+
+
 cdef void finish_loss(Job* job, Work* work, Stats* stats, bint report) noexcept nogil:
     """Coefficients: A = U, B = rest, C = the row's factor / S, D = s / n, and E = 1 - s for dense
     labels. For an index label, E replaces its e, so that U * e / S is the gradient there too."""
     cdef LossJob* loss = <LossJob*>job
     cdef bint indexed = has(&job.plan, LABEL), gradient = has(&job.plan, OUT)
     cdef bint masked = has(&job.plan, WHERE), irregular = False
-    cdef double smoothing = loss.smoothing, z_loss = loss.z_loss
+    cdef double smoothing = loss.smoothing, z_loss = loss.z_loss, per_unit = 1 / loss.unit
     # Until a vector of rows is done, its coefficients' places hold its inputs.
     cdef real* weights = coefficient(work, A)
     cdef real* kept = coefficient(work, B)
@@ -97,8 +115,9 @@ cdef void finish_loss(Job* job, Work* work, Stats* stats, bint report) noexcept 
         own_mass, weight = mass, load(weights + g * LANES)
         if smoothing != 0:
             share = select(inside == 0.0, zero, Vec(smoothing) / inside)
-            gap = times_unless_zero(Vec(1 - smoothing), gap) + share * total(row.smoothing.gap)
-            mass = own_mass * (1 - smoothing) + share * total(row.smoothing.mass)
+            factor = share * per_unit
+            gap = times_unless_zero(Vec(1 - smoothing), gap) + factor * total(row.smoothing.gap)
+            mass = own_mass * (1 - smoothing) + factor * total(row.smoothing.mass)
         value = gap + mass * log_s
         if z_loss != 0:
             lse = row.max + log_s
@@ -134,7 +153,7 @@ cdef void finish_loss(Job* job, Work* work, Stats* stats, bint report) noexcept 
             set_rows(work, SHIFT, g, row.max)
     work.irregular = irregular
     if report:
-        loss.totals[work.group] = sum_lanes(group_total)
+        report_total(loss, work, sum_lanes(group_total), weighted_losses, plain_losses)
         store_rows(work, RESULT, weighted_losses)
         store_rows(work, SECOND_RESULT, plain_losses)
         if has(&job.plan, ARGMAX):
@@ -246,10 +265,16 @@ cpdef double cross_entropy(
     job.softcap = softcap
     job.measure, job.merge = measure_loss, merge_loss
     job.finish, job.write = finish_loss, write_loss
-    loss.totals = new_doubles(job.plan.rows.count)
+    frexp(max(loss.smoothing / max(job.plan.classes.length, 1), 1e-12), &exponent)
+    loss.unit = ldexp(0.5, exponent)
+    cdef Py_ssize_t groups = job.plan.rows.count
+    loss.totals = new_doubles(2 * groups)
+    loss.shrunk_totals = loss.totals + groups
     try:
         run_job(job)
-        result = pairwise_sum(loss.totals, job.plan.rows.count) / divisor if divisor != 0 else 0.0
+        result = pairwise_sum(loss.totals, groups) / divisor if divisor != 0 else 0.0
+        if not isfinite(result):
+            result = pairwise_sum(loss.shrunk_totals, groups) / divisor / SHRINK
         return result if isfinite(<real>result) else <real>result  # NumPy's cast would warn
     finally:
         free(loss.totals)

@@ -13,12 +13,14 @@
 cdef struct LossJob:
     Job job
     double smoothing
+    double unit  # scales the smoothing's sums: a power of two below s / n, so they stay finite
     double z_loss
     bint ignoring
     int64_t ignore_index
     double weight_scale  # a power of two that brings the weights into the range of `real`
     double grad_factor
     double* totals  # per group
+    double* shrunk_totals  # the same times SHRINK, for a mean whose sum overflows
 
 
 cdef inline int64_t label_of(const char* labels, Py_ssize_t stride, Py_ssize_t row) noexcept nogil:
@@ -55,27 +57,34 @@ cdef Source smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
 cdef inline Vec target_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
     cdef Vec t = read(tiles.u, at)
     sums.first = sums.first + t
-    sums.second = add_product_where(t != 0.0, sums.second, t, shift - read(tiles.z, at))
+    cdef Vec gap = shift * tiles.unit - read(tiles.z, at) * tiles.unit
+    sums.second = add_product_where(t != 0.0, sums.second, t, gap)
     return t
 
 
 cdef inline Vec gap_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
-    sums.second = sums.second + (shift - read_or(tiles.z, at, shift))
+    sums.second = sums.second + (shift - read_or(tiles.z, at, shift)) * tiles.unit
     return sums.second
 
 
-cdef void measure_targets(Work* work, Source t, Stats* stats, bint smoothing) noexcept nogil:
-    """Absent targets are all 1."""
+cdef void measure_targets(
+    Work* work, Source t, double unit, Stats* stats, bint smoothing
+) noexcept nogil:
+    """Sum the targets times `unit`. Absent targets are all 1."""
     cdef Targets* targets
-    cdef Sum classes = sum_of(Vec(<double>work.tile.classes))
+    cdef Inputs tiles = pair(main_buffer(work), t)
+    cdef Vec classes = Vec(<double>work.tile.classes)
     cdef Py_ssize_t g
+    tiles.unit = <real>unit
     if t.data == NULL:
-        sum_strips(work, gap_term, only(main_buffer(work)), UNPADDED)
+        sum_strips(work, gap_term, tiles, UNPADDED)
     else:
-        sum_strips(work, target_term, pair(main_buffer(work), t), UNPADDED)
+        sum_strips(work, target_term, tiles, UNPADDED)
     for g in range(work.row_vectors):
         targets = &stats[g].smoothing if smoothing else &stats[g].labels
-        targets.mass = classes if t.data == NULL else row_sum(work, work.first, g)
+        targets.mass = sum_of(
+            (classes if t.data == NULL else per_row(work, work.first, g, False)) * unit
+        )
         targets.gap = row_sum(work, work.second, g)
 
 
@@ -163,9 +172,9 @@ cdef void measure_loss(Job* job, Work* work, Stats* stats) noexcept nogil:
     if has(&job.plan, LABEL):
         measure_picks(work, z, stats)
     else:
-        measure_targets(work, dense_targets(work), stats, False)
+        measure_targets(work, dense_targets(work), 1, stats, False)
     if loss.smoothing != 0:
-        measure_targets(work, smoothing_targets(loss, work), stats, True)
+        measure_targets(work, smoothing_targets(loss, work), loss.unit, stats, True)
     if has(&job.plan, WHERE):
         measure_inside(loss, work, stats)
     if has(&job.plan, ARGMAX):

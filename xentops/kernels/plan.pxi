@@ -59,6 +59,7 @@ cdef struct Plan:
     Py_ssize_t group_rows  # at most, and in whole vectors
     bint along
     bint prefetches
+    bint keeps_subnormals
     bint retains  # a group's blocks stay in the workspace until they are written
     Py_ssize_t tile_size
     Py_ssize_t segment_blocks
@@ -80,6 +81,7 @@ cdef inline bint is_class_axis(const Plan* plan, int dim) noexcept nogil:
 cdef void begin_plan(Plan* plan, cnp.ndarray x, uint64_t class_axes) noexcept:
     cdef int i
     plan.ndim, plan.class_axes, plan.n_bound, plan.size = x.ndim, class_axes, 0, 1
+    plan.keeps_subnormals = False
     for i in range(x.ndim):
         plan.shape[i] = x.shape[i]
         plan.size *= x.shape[i]

@@ -15,11 +15,12 @@ cdef struct Inputs:
     Source z
     Source u
     Source v
+    real unit  # a factor for the terms that ask for one
 
 
 cdef inline Inputs pair(Source z, Source u) noexcept nogil:
     cdef Inputs tiles
-    tiles.z, tiles.u, tiles.v = z, u, u
+    tiles.z, tiles.u, tiles.v, tiles.unit = z, u, u, 1
     return tiles
 
 

@@ -3,10 +3,18 @@
 #     softmax_grad      y * (dy - s)      s = sum(y * dy)
 #     log_softmax_grad  dy - exp(y) * s   s = sum(dy)
 #     row_sums          s itself, of x or of x times weights
+#
+# An entry of probability 0 is absent: whatever its dy, it adds nothing to s and its gradient is 0.
 
 
 cdef inline Vec product_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
-    sums.second = sums.second + read(tiles.z, at) * read(tiles.u, at)
+    cdef Vec y = read(tiles.z, at)
+    sums.second = add_product_where(y != 0.0, sums.second, y, read(tiles.u, at))
+    return sums.second
+
+
+cdef inline Vec upstream_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
+    sums.second = add_where(read(tiles.z, at) != -INFINITY, sums.second, read(tiles.u, at))
     return sums.second
 
 
@@ -39,7 +47,7 @@ cdef void measure_products(Job* job, Work* work, Stats* stats) noexcept nogil:
 
 
 cdef void measure_upstream(Job* _job, Work* work, Stats* stats) noexcept nogil:
-    sum_values(work, source_of(work, PARTNER))
+    sum_strips(work, upstream_term, both_operands(work), UNPADDED)
     collect_sums(work, stats)
 
 
@@ -56,7 +64,7 @@ cdef void finish_sums(Job* _job, Work* work, Stats* stats, bint report) noexcept
 
 
 cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return read(tiles.z, at) * (read(tiles.u, at) - row.a)
+    return times_unless_zero(read(tiles.z, at), read(tiles.u, at) - row.a)
 
 
 cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
@@ -66,9 +74,10 @@ cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
 
 cdef inline Vec log_softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     # Near y = 0 this is (dy - s) - s * expm1(y), which keeps a confident winner's digits.
-    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), read(tiles.z, at)), 0)
+    cdef Vec y = read(tiles.z, at)
+    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), y), 0)
     cdef Vec share = e.power * row.a
-    return (read(tiles.u, at) - share) - share * (e.slope * e.r)
+    return select(y != -INFINITY, (read(tiles.u, at) - share) - share * (e.slope * e.r), Vec(0.0))
 
 
 cdef void write_log_softmax_grad(Job* _job, Work* work) noexcept nogil:
@@ -107,4 +116,5 @@ def row_sums(cnp.ndarray x, cnp.ndarray weights, cnp.ndarray out, uint64_t class
     cdef Job job
     x, weights = readable(x), readable(weights)
     begin_sums(&job, x, weights, RESULT, out, class_axes)
+    job.plan.keeps_subnormals = True  # it stands in for np.sum
     run_job(&job)

@@ -89,7 +89,8 @@ def softmax_grad(y: ArrayLike, dy: ArrayLike, axis: Axis = -1, *, out: Array | N
     y : array_like
         The output of `softmax`.
     dy : array_like
-        The gradient for `y`. Broadcasts to it.
+        The gradient for `y`. Broadcasts to it. An entry of probability 0 is absent: its `dy` is
+        not read, and its result is 0.
     axis : int, tuple of ints or None
         As given to `softmax`.
     out : ndarray, optional
