@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
-KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/kernels/*)
+KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/*.cpp xentops/kernels/*)
 KERNEL_TESTS := accuracy aliasing hostile_values loss memory sampling softmax windows
 PROFILE = quick
 

@@ -5,6 +5,7 @@ for quicker work on the kernels.
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -33,8 +34,7 @@ SANITIZED = any(flag.startswith("-fsanitize") for flag in FLAGS)
 DIRECTIVES = {"boundscheck": False, "wraparound": False, "cdivision": True, "language_level": 3}
 GENERATED = Path("build", "cython")
 HEADERS = [str(path) for path in Path("xentops/kernels").glob("*.h")]
-# As long as "libgomp.so.1", so that it can replace that name inside the library.
-OWN_LIBGOMP = "libgomp-x.so"
+OWN_LIBGOMP = "libgomp-xentops.so"
 
 
 def extension(name, source, flags=()):
@@ -88,7 +88,7 @@ class BuildKernels(build_ext):
             print("xentops: building without OpenMP; kernels will use one thread", file=sys.stderr)
         else:
             threads.extra_compile_args.append("-fopenmp")
-            threads.extra_link_args = self.own_libgomp() or ["-fopenmp"]
+            self.link_openmp(threads)
         if self.is_gcc() and not SANITIZED:
             for kernels in self.extensions[1:]:  # interleave the exps of an unrolled loop
                 kernels.extra_compile_args += ["-fschedule-insns", "-fsched-pressure"]
@@ -112,19 +112,27 @@ class BuildKernels(build_ext):
                 return False
         return True
 
-    def own_libgomp(self):
-        """Copy GCC's runtime under a private name (see _openmp.py) and return the link flags."""
+    def link_openmp(self, threads):
+        """Give a GCC build a runtime of its own; see _openmp.py."""
         original = Path(self.ask_compiler("-print-file-name=libgomp.so.1"))
-        # Sanitizers refuse the deep binding that the private copy needs.
-        if not self.is_gcc() or not original.is_absolute() or SANITIZED:
-            return []
-        renamed = original.read_bytes().replace(b"libgomp.so.1\0", OWN_LIBGOMP.encode() + b"\0")
+        if not self.is_gcc() or not original.is_absolute():
+            threads.extra_link_args = ["-fopenmp"]
+            return
+        # libgomp.a is not position-independent, so it takes a copy of the shared library. Under
+        # its usual name, that would stand in for PyTorch's: rename it as auditwheel does.
+        tools = {"PATH": os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])}
         for root in [self.build_lib, "."] if self.copies_to_source else [self.build_lib]:
             copy = Path(root, "xentops", "_compiled", OWN_LIBGOMP)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.unlink(missing_ok=True)  # a running process may have it mapped
-            copy.write_bytes(renamed)
-        return [str(copy), "-pthread", "-Wl,-rpath,$ORIGIN/_compiled"]
+            shutil.copyfile(original, copy)
+            subprocess.check_call(
+                ["patchelf", "--set-soname", OWN_LIBGOMP, copy], env=os.environ | tools
+            )
+        threads.sources.append("xentops/_own_openmp.cpp")
+        threads.define_macros.append(("XO_OWN_LIBGOMP", f'"{OWN_LIBGOMP}"'))
+        threads.extra_link_args = ["-Wl,--no-as-needed", str(copy), "-ldl", "-pthread"]
+        threads.extra_link_args += ["-Wl,-rpath,$ORIGIN/_compiled"]
 
     def run(self):
         self.copies_to_source = self.inplace  # setuptools clears the flag while it builds

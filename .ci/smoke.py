@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import xentops as xo
-from xentops._openmp import threads
+from xentops._runtime import TARGETS
 
 
 def check(dtype):
@@ -35,7 +35,7 @@ if __name__ == "__main__":
         check(np.float64)
         xo.show_config()
     else:
-        for target in threads.cpu_targets():
+        for target in TARGETS:
             subprocess.run(
                 [sys.executable, __file__], env={**os.environ, "XENTOPS_SIMD": target}, check=True
             )

@@ -11,7 +11,7 @@ settings.register_profile("long", max_examples=3000, print_blob=True, **QUIET)
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=_runtime.threads.cpu_targets())
+@pytest.fixture(params=_runtime.TARGETS)
 def target(request):
     """Run a test on every CPU target that this machine has."""
     before = _runtime.active_target()

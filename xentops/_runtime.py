@@ -2,29 +2,41 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
+import itertools
 import math
 import operator
 import os
+import re
 import sys
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
-from ._openmp import threads
-
-MAX_THREADS = 1024
+from ._openmp import MAX_THREADS, threads
 
 # The active target's kernels, by the name of the dtype that they compute in.
 KERNELS: dict[str, ModuleType] = {}
+# Those that this CPU runs and this build has, best first.
+TARGETS = [
+    target
+    for target in threads.cpu_targets()
+    if importlib.util.find_spec(f"xentops._compiled.{target}_float64")
+]
+if not TARGETS:
+    raise ImportError(
+        f"xentops was built for none of this CPU's targets ({', '.join(threads.cpu_targets())}); "
+        "build it again without XENTOPS_TARGETS"
+    )
 
 
 def use_target(target: str) -> None:
     """Switch every op to the kernels built for `target`."""
-    if target not in threads.cpu_targets():
+    if target not in TARGETS:
         raise RuntimeError(
-            f"XENTOPS_SIMD={target!r} is not a target that this CPU can run; "
-            f"use one of {', '.join(threads.cpu_targets())}, or leave it unset"
+            f"XENTOPS_SIMD={target!r} is not a target that this CPU can run and this build has; "
+            f"use one of {', '.join(TARGETS)}, or leave it unset"
         )
     for precision in ("float32", "float64"):
         KERNELS[precision] = importlib.import_module(f"xentops._compiled.{target}_{precision}")
@@ -35,28 +47,27 @@ def active_target() -> str:
     return KERNELS["float32"].__name__.rpartition(".")[2].removesuffix("_float32")
 
 
-def _words(path: str) -> list[str]:
+def _read(path: Path) -> str:
     try:
-        with open(path) as file:
-            return file.read().split()
+        return os.fsdecode(path.read_bytes())
     except OSError:
-        return []
+        return ""
 
 
 def cpu_quota(cgroups: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
-    """Return the CPUs that the process's control groups allow, rounded up."""
+    """Return the CPUs that the process's control group and those above it allow, rounded up."""
     quota = MAX_THREADS
-    groups = {""}
-    for line in _words(membership):
-        parts = line.rpartition(":")[2].split("/")
-        groups.update("/".join(parts[:end]) for end in range(2, len(parts) + 1))
-    for group in groups:
-        version_1 = f"{cgroups}/cpu{group}/cpu.cfs_"
-        match _words(f"{cgroups}{group}/cpu.max") or (
-            _words(version_1 + "quota_us") + _words(version_1 + "period_us")
-        ):
-            case [allowed, period] if allowed.isdigit():
-                quota = min(quota, math.ceil(int(allowed) / int(period)))
+    for controllers, path in re.findall(r"(?m)^\d+:([^:]*):/(.*)", _read(Path(membership))):
+        if not controllers:
+            mounts, files = {""}, ["cpu.max"]
+        elif "cpu" in controllers.split(","):  # version 1
+            mounts, files = {"cpu", controllers}, ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        for mount, group in itertools.product(mounts, [path, *Path(path).parents]):
+            match " ".join(_read(Path(cgroups, mount, group, file)) for file in files).split():
+                case [allowed, period] if allowed.isdigit():
+                    quota = min(quota, math.ceil(int(allowed) / int(period)))
     return quota
 
 
@@ -114,8 +125,8 @@ def show_config() -> None:
     )
 
 
-use_target(os.environ.get("XENTOPS_SIMD") or threads.cpu_targets()[0])
-_is_default = not os.environ.get("OMP_NUM_THREADS")
-threads.set_count(
-    min(threads.get_count(), cpu_quota() if _is_default else MAX_THREADS), _is_default
-)
+use_target(os.environ.get("XENTOPS_SIMD") or TARGETS[0])
+if _asked := re.match(r"\s*\+?0*([1-9]\d*)\s*(,|$)", os.environ.get("OMP_NUM_THREADS", "")):
+    threads.set_count(min(int(_asked[1]), MAX_THREADS), is_default=False)
+else:
+    threads.set_count(cpu_quota(), is_default=True)

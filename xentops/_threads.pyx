@@ -16,6 +16,8 @@ cdef extern from "cpu.h" nogil:
     bint cpu_has_avx512()
     int current_cpu()
     void leave_cpu(int)
+    bint save_affinity()
+    void restore_affinity()
     int omp_get_max_threads()
     int usable_cpus()
     void omp_set_num_threads(int)
@@ -40,7 +42,7 @@ cdef enum:
 has_openmp = bool(HAS_OPENMP)
 
 cdef int openmp_default = omp_get_max_threads()
-cdef int thread_count = openmp_default
+cdef int thread_count = 1
 cdef bint follow_affinity = False
 cdef int busy_threads = 0
 cdef bint team_started = False
@@ -184,6 +186,8 @@ cdef int run(
     cdef char* scratch = space.start
     for share in range(shares):
         fence(aligned(scratch + share * spacing) + scratch_bytes, CACHE_LINE)
+    # Under OMP_PROC_BIND, OpenMP binds a thread for good when it starts its first team.
+    cdef bint may_be_bound = shares > 1 and team_size == 1 and save_affinity()
     cdef int caller = current_cpu(), team = team_for(shares)
     shares = min(shares, team)
     busy_threads += shares
@@ -196,6 +200,8 @@ cdef int run(
                 if threadid():
                     leave_cpu(caller)
                 run_share(task, job, items, share, shares, aligned(scratch + share * spacing))
+    if may_be_bound:
+        restore_affinity()
     busy_threads -= shares
     streak_work, streak_end = min(streak_work + work, <Py_ssize_t>WAKING_WORK), now()
     give_back(space)

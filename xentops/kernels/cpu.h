@@ -1,12 +1,17 @@
 // What the CPU offers, and which CPUs threads run on. Built for the baseline.
 #pragma once
 #if defined(__x86_64__)
+#include <cpuid.h>
+
 static inline bool cpu_has_avx2() {
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    unsigned a, b, features, d;  // older compilers have no name for F16C in the builtin
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &a, &b, &features, &d) && (features & bit_F16C);
 }
 static inline bool cpu_has_avx512() {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+           __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+           cpu_has_avx2();
 }
 #else
 static inline bool cpu_has_avx2() { return false; }
@@ -27,7 +32,17 @@ static inline void leave_cpu(int cpu) {
     if (sched_setaffinity(0, sizeof others, &others)) return;
     sched_setaffinity(0, sizeof allowed, &allowed);
 }
+
+static thread_local cpu_set_t saved_affinity;
+static inline bool save_affinity() {
+    return !sched_getaffinity(0, sizeof saved_affinity, &saved_affinity);
+}
+static inline void restore_affinity() {
+    sched_setaffinity(0, sizeof saved_affinity, &saved_affinity);
+}
 #else
+static inline bool save_affinity() { return false; }
+static inline void restore_affinity() {}
 static inline int current_cpu() { return -1; }
 static inline void leave_cpu(int) {}
 #endif
