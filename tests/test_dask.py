@@ -1,5 +1,8 @@
 """Dask results equal the eager ones for any chunking, and no task gathers the data."""
 
+import importlib.util
+import math
+
 import dask
 import dask.array as da
 import numpy as np
@@ -14,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import xentops as xo
 
 from . import reference
+from .processes import run_python
 from .strategies import (
     DTYPES,
     assert_close,
@@ -26,6 +30,9 @@ from .strategies import (
 )
 
 INF, NAN = np.inf, np.nan
+PLANNING = hasattr(da.Array, "expr")
+not_with_planning = pytest.mark.skipif(PLANNING, reason="the test needs what this backend lacks")
+pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
 
 
 def refuse_to_compute(*_args, **_options):
@@ -195,9 +202,13 @@ def test_a_dask_chance_is_not_computed_at_the_call(wrap):
         compute(too_likely)
 
 
+@not_with_planning
+def test_a_dask_scalar_counts_as_a_vector():
+    assert compute(xo.special.logsumexp(da.ones(2).max(), keepdims=True)).tolist() == [1]
+
+
 def test_dask_scalars():
     one = da.ones(2).max()
-    assert compute(xo.special.logsumexp(one, keepdims=True)).tolist() == [1]
     with pytest.raises(TypeError, match="scale must be a single real number, got a Dask array"):
         xo.softmax([0, 1], scale=one)
     with pytest.raises(TypeError, match="ignore_index must be an int"):
@@ -221,6 +232,54 @@ def test_digits_survive_a_split_row():
     assert_allclose(compute(xo.logsumexp(split([0, -40], "d"))), 4.248354255291589e-18, rtol=1e-14)
     assert compute(xo.logsumexp(split([1000, 1000, 999]), b=[1, -1, 1])) == 999
     assert_allclose(compute(xo.cross_entropy(split([17, 0]), 0)), 4.1399376e-8, rtol=1e-6)
+
+
+@pytest.mark.parametrize("chunk_size", ["128MiB", "1B"])  # rows that are joined, and too long ones
+@pytest.mark.parametrize("wrap", [np.asarray, da.from_array])
+@pytest.mark.parametrize("dtype", "fd")
+def test_weights_that_nearly_cancel_between_chunks(chunk_size, wrap, dtype):
+    x, b = np.array([1e4, 1e4, 2e4, -INF], dtype), np.array([1, -0.9999, 0, 1], dtype)
+    with dask.config.set({"array.chunk-size": chunk_size}):
+        actual = compute(xo.logsumexp(da.from_array(x, 1), b=wrap(b)))
+    assert_allclose(actual, 1e4 + math.log(1 + float(b[1])), rtol=np.finfo(dtype).eps)
+
+
+@settings(max_examples=20)
+@given(rng=generators)
+def test_weights_that_cancel_leave_the_smallest_entry(rng):
+    large, order = np.cumsum(rng.uniform(800, 5000, 6)), rng.permutation(13)
+    x, b = np.r_[large, large, 2.0][order], np.r_[[1] * 6, [-1] * 6, -1][order]
+    result = xo.logsumexp(chunked(x, rng), b=chunked(b, rng), return_sign=True)
+    assert_allclose(compute(result), (2, -1), rtol=1e-12)
+
+
+@settings(max_examples=40)
+@given(rng=generators)
+def test_signed_weights_on_rows_too_long_to_join(rng):
+    shape = small_shape(rng)
+    x = with_special_values(random_logits(shape, DTYPES[rng.integers(8)], rng), rng)
+    b = np.array(rng.choice([0, 1, 2.5, -1], broadcastable(shape, rng)))
+    arguments = {"x": x, "b": b, "axis": random_axis(len(shape), rng), "return_sign": True}
+    with dask.config.set({"array.chunk-size": "1B"}):
+        assert_as_eager(xo.logsumexp, arguments | random_options(shape, rng), rng)
+
+
+def test_gradients_of_split_rows_skip_absent_entries():
+    y, dy = np.array([0.5, 0.5, 0]), np.array([1, 3, NAN])
+    assert_allclose(compute(xo.softmax_grad(da.from_array(y, 1), dy)), [-0.5, 0.5, 0])
+    y = np.array([-math.log(2), -math.log(2), -INF])
+    assert_allclose(compute(xo.log_softmax_grad(da.from_array(y, 1), dy)), [-1, 1, 0])
+    confident = da.from_array(np.array([-math.exp(-40), -40]), 1)
+    assert_allclose(compute(xo.log_softmax_grad(confident, [1, 0]))[0], math.exp(-40))
+
+
+@pytest.mark.parametrize("dtype", "fd")
+@pytest.mark.parametrize("weights", [None, np.full(300, 100.0)])
+def test_smoothing_over_a_mask_of_the_lowest_number(dtype, weights):
+    lowest = np.finfo(dtype).min
+    x = da.from_array(np.tile(np.array([0, lowest], dtype), (300, 1)), (100, 1))
+    loss = xo.cross_entropy(x, np.zeros(300, int), label_smoothing=0.1, sample_weight=weights)
+    assert_allclose(compute(loss), -0.05 * float(lowest), rtol=1e-5)
 
 
 @pytest.mark.parametrize("w_chunks", [-1, 1])
@@ -248,6 +307,7 @@ def test_masked_chunks():
         xo.softmax(x.data, bias=da.from_array(x, 2))
 
 
+@not_with_planning
 def test_xarray_keeps_its_chunks_lazy():
     scores = xr.DataArray(np.arange(12.0).reshape(3, 4), dims=("class", "sample"))
     core = {"input_core_dims": [["class"]], "output_core_dims": [["class"]]}
@@ -262,7 +322,7 @@ def test_errors_come_while_the_graph_is_built():
     with pytest.raises(ValueError, match="labels holds 4 at position 5"):
         xo.cross_entropy(x, [0, 0, 0, 0, 0, 4])
     with pytest.raises(ValueError, match=r"softmax: x .* x\.compute_chunk_sizes\(\)"):
-        xo.softmax(x[x[:, 0] == 0])
+        xo.softmax(x.map_blocks(np.copy, chunks=((NAN,) * 3, (2, 2))))
     with pytest.raises(TypeError, match="out cannot be used"):
         xo.softmax(x, out=np.empty(x.shape))
     with pytest.raises(TypeError, match="is a Dask array"):
@@ -333,6 +393,32 @@ def test_each_task_keeps_to_one_thread(scheduler, monkeypatch):
     compute(xo.softmax(x), scheduler)
     assert set(CountsThreads.seen) == {1}
     assert xo.get_num_threads() == before
+
+
+@pytest.mark.skipif(PLANNING, reason="already running with it")
+def test_with_query_planning():
+    """Dask picks its backend on import, so this file runs again in a process of its own."""
+    code = f"""
+        import hypothesis, pytest, tests.conftest
+        hypothesis.settings.register_profile("few", hypothesis.settings.default, max_examples=15)
+        options = ["-qx", "-pno:cacheprovider", "--hypothesis-profile=few", "-k", "not cluster"]
+        pytest.main([{__file__!r}, *options])
+    """
+    report = run_python(code, DASK_ARRAY__QUERY_PLANNING="True").stdout
+    assert " passed" in report and " failed" not in report and " error" not in report, report
+
+
+def test_arrays_of_the_dask_array_package_are_not_gathered():
+    if not importlib.util.find_spec("dask_array"):  # importing it would change Dask's dispatch
+        pytest.skip("needs dask-array")
+    code = """
+        import dask.array, dask_array, numpy as np, pytest, xentops as xo
+        x = dask_array.ones((4, 4), chunks=2)
+        with dask.config.set(scheduler=pytest.fail), pytest.raises(TypeError) as refusal:
+            xo.softmax(x)
+        print(xo.softmax(eval(str(refusal.value).partition("convert it with ")[2])).max().compute())
+    """
+    assert run_python(code).stdout == "0.25\n"
 
 
 def test_on_a_cluster():

@@ -53,8 +53,10 @@ def _is_from(package: str, value: object, *classes: str) -> bool:
 
 
 def is_dask(value: object) -> bool:
-    """Recognise a Dask array without importing Dask."""
-    return hasattr(value, "rechunk") and _is_from("dask", value, "Array")
+    """Recognise a Dask array, or one of the dask-array package, without importing either."""
+    return hasattr(value, "rechunk") and (
+        _is_from("dask", value, "Array") or _is_from("dask_array", value, "Array")
+    )
 
 
 def _filling(name: str, method: str) -> str:

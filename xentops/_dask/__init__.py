@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
+import numpy as np
 
-from .._arrays import as_array, is_masked, named_error
+from .._arrays import as_array, is_dask, is_masked, named_error
 from .._op import Op
 from . import loss, sampling, softmax, windows
+from .grid import map_chunks
 
 # By op name: called with the op, its inputs, what its shape rule gave, and its params.
 ADAPTERS: dict[str, Callable[..., Any]] = {
@@ -34,11 +36,15 @@ ADAPTERS: dict[str, Callable[..., Any]] = {
 
 
 def _check_chunks(name: str, array: Any) -> None:
+    if not isinstance(array, da.Array):  # dask-array's optimiser would slice through our rows
+        raise TypeError(
+            f"{name} is a {type(array).__module__}.Array; create it with dask.array, or convert it "
+            f"with dask.array.Array({name}.dask, {name}.name, {name}.chunks, {name}.dtype)"
+        )
     if any(map(math.isnan, array.shape)):
         raise ValueError(
             f"{name} has chunks of unknown size; call {name}.compute_chunk_sizes() first"
         )
-    as_array(name, array._meta)
 
 
 def run(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
@@ -48,14 +54,15 @@ def run(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
             f"{op.name}: Dask arrays are not supported; apply it to each chunk with map_blocks"
         )
     given = dict(zip(op.input_names, inputs, strict=True))
-    main, mask = op.input_names[0], None
-    if "where" in given and "w" not in given and is_masked(getattr(given[main], "_meta", None)):
-        mask = da.ma.getmaskarray(given[main])
-        given[main] = da.ma.getdata(given[main])
+    maskable, mask = op.input_names[0] if "where" in given and "w" not in given else None, None
     try:
         for name, array in given.items():
-            if isinstance(array, da.Array):
+            if is_dask(array):
                 _check_chunks(name, array)
+                if name == maskable and is_masked(array._meta):
+                    mask = map_chunks("mask", np.ma.getmaskarray, array, bool)
+                    given[name] = map_chunks("data", np.ma.getdata, array, array.dtype)
+                as_array(name, given[name]._meta)
     except (TypeError, ValueError) as error:
         raise named_error(op.name, error) from None
     specs = op.infer(*given.values(), **params)

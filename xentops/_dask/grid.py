@@ -1,4 +1,7 @@
-"""Cut an op's arguments into matching chunks, run a function on each, and collect the results."""
+"""Cut an op's arguments into matching chunks, run a function on each, and collect the results.
+
+Only calls that both of Dask's array backends have are used: no reshape, squeeze or `chunksize`.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,12 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
+from dask.array.rechunk import plan_rechunk
 
+from .._arrays import is_dask
 from .._op import Spec
 from .tasks import run_task
 
@@ -42,9 +48,36 @@ def _split(chunks: Dims, parts: int) -> Dims:
     return tuple(filter(None, pieces)) or (0,)
 
 
+def chunk_limit(dtype: Any) -> float:
+    """Return the number of values that Dask's settings allow in a chunk."""
+    return dask.utils.parse_bytes(dask.config.get("array.chunk-size")) / dtype.itemsize
+
+
 def rechunk(array: Any, chunks: Sequence[Dims]) -> Any:
     """Rechunk without passing through chunks larger than the old or the new."""
-    return array.rechunk(tuple(chunks), block_size_limit=1)
+    if not hasattr(array, "expr"):
+        return array.rechunk(tuple(chunks), block_size_limit=1)
+    # With query planning, Dask builds a broken graph for a rechunk of several steps.
+    for step in plan_rechunk(array.chunks, tuple(chunks), array.dtype.itemsize, block_size_limit=1):
+        array = array.rechunk(step, threshold=math.inf, method="tasks")
+    return array
+
+
+def map_chunks(
+    name: str, function: Callable[..., Any], array: Any, dtype: Any, chunks: Sequence[Dims] = ()
+) -> Any:
+    """As `map_blocks`, whose keyword for a name depends on Dask's version."""
+    dims = tuple(range(array.ndim))
+    return da.blockwise(
+        function,
+        dims,
+        array,
+        dims,
+        token=name,
+        adjust_chunks=dict(enumerate(chunks)),
+        align_arrays=False,
+        meta=np.empty((0,) * array.ndim, dtype),
+    )
 
 
 class Grid:
@@ -60,15 +93,15 @@ class Grid:
             for axis, dim in enumerate(dims):
                 if sizes.get(dim, 1) == 1:
                     sizes[dim] = array.shape[axis]
-                if array.shape[axis] != 1 and isinstance(array, da.Array):
+                if array.shape[axis] != 1 and is_dask(array):
                     found.setdefault(dim, _split(array.chunks[axis], 1))
         self.shape = tuple(sizes[dim] for dim in range(len(sizes)))
         self.dims = tuple(range(len(sizes)))
         self.chunks = [found.get(dim, (sizes[dim],)) for dim in self.dims]
         for dim in whole:
             self.chunks[dim] = (sizes[dim],)
-        chunked = [operand for operand in operands if isinstance(operand.array, da.Array)]
-        largest = max(math.prod(array.chunksize) for array, _ in chunked)
+        chunked = [operand for operand in operands if is_dask(operand.array)]
+        largest = max(math.prod(map(max, array.chunks)) for array, _ in chunked)
         for array, dims in chunked if whole else ():
             spanned = [dim for dim, size in zip(dims, array.shape, strict=True) if size != 1]
             self.shrink(spanned, largest, whole)
@@ -91,7 +124,7 @@ class Grid:
         """Return the operand as a Dask array with the grid's chunks."""
         array, dims = operand
         chunks = tuple(map(self._chunks_along, dims, array.shape))
-        if isinstance(array, da.Array):
+        if is_dask(array):
             return rechunk(array, chunks)
         return da.from_array(np.asarray(array), chunks)
 
@@ -137,12 +170,8 @@ class Grid:
             own = self._chunks_along(dim, sizes.get(dim, 1))
             chunks.append(own if len(own) == count else own * count)
         missing = tuple(dim for dim in self.dims if dim not in dims)
-        return cells.map_blocks(
-            functools.partial(_expanded, index, missing, spec.dtype),
-            token="result",
-            chunks=tuple(chunks),
-            meta=np.empty((0,) * len(chunks), spec.dtype),
-        )
+        expand = functools.partial(_expanded, index, missing, spec.dtype)
+        return map_chunks("result", expand, cells, spec.dtype, chunks)
 
     def collect(self, cells: Any, index: int | None, spec: Spec, dims: Dims) -> Any:
         """Join the cells' results along the dimensions they span, and add the rest in a tree."""

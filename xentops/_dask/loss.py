@@ -12,11 +12,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_dask
 from .._op import Op, Spec
 from ..ops._broadcast import sum_to_shape
 from ..ops._dtypes import FLOAT32, FLOAT64, DType, compute_dtype
@@ -24,7 +23,7 @@ from ..ops._rules import describe
 from ..ops.loss.op import CROSS_ENTROPY
 from ..ops.loss.rows import Rows, reject_labels, times_unless_zero
 from ..ops.loss.rules import LossOptions, LossPlan, loss_rule
-from .grid import Dims, Grid, Operand, broadcast_operand, rechunk
+from .grid import Dims, Grid, Operand, broadcast_operand, chunk_limit, rechunk
 from .tasks import run_task
 
 SCALAR = Spec((), FLOAT64)
@@ -45,7 +44,7 @@ def _plan(function: str, shape: Dims, for_divisor: Sequence[Any], options: LossO
     return loss_rule(function, described, options, ())
 
 
-def _checked_labels(plan: LossPlan, labels: Array, block_info: Any = None) -> Array:
+def _checked_labels(plan: LossPlan, labels: Array, *bounds: Array) -> Array:
     """Report a bad index by its position in the whole array."""
     try:
         _rows(plan, labels, None, None)
@@ -53,8 +52,7 @@ def _checked_labels(plan: LossPlan, labels: Array, block_info: Any = None) -> Ar
         pass
     else:
         return labels
-    origin = [start for start, _ in block_info[0]["array-location"]] if block_info else 0
-    reject_labels(plan, labels, origin)
+    reject_labels(plan, labels, [bound["start"].item() for bound in bounds] or 0)
 
 
 def _weigh(
@@ -127,8 +125,8 @@ def _place(plan: LossPlan, given: dict[str, Any]) -> dict[str, Operand]:
 
 def _like(result: Any, spec: Spec, argument: Any) -> Any:
     """Give a gradient its own shape and dtype, and the chunks of its argument."""
-    result = result.reshape(spec.shape).astype(spec.dtype)
-    return rechunk(result, argument.chunks) if isinstance(argument, da.Array) else result
+    result = result[(None,) * (len(spec.shape) - result.ndim)].astype(spec.dtype)
+    return rechunk(result, argument.chunks) if is_dask(argument) else result
 
 
 def _in_whole_rows(
@@ -199,8 +197,7 @@ def _with_split_weights(
     x, w = operands["x"], operands["w"]
     dims, dtype = tuple(range(x.array.ndim)), specs[0].dtype
     grid = Grid((x, w), whole=(len(dims),))
-    budget = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) / dtype.itemsize
-    grid.shrink(dims, budget, whole=(plan.axis,))
+    grid.shrink(dims, chunk_limit(dtype), whole=(plan.axis,))
     products = grid.map("logits", partial(_logits, dtype), (x, w))
     logits = grid.collect(products, None, Spec(grid.shape[:-1], dtype), dims)
 
@@ -230,10 +227,13 @@ def cross_entropy(
     plan = _plan(op.name + "_and_grad" * bool(wrt), shape, (labels, None, None), options)
     if not plan.dense:
         check = partial(_checked_labels, plan)
-        if isinstance(labels, da.Array):
-            given["labels"] = labels.map_blocks(check, token="check_labels", meta=labels._meta)
+        if is_dask(labels):
+            operands = [broadcast_operand(labels, labels.ndim)]
+            grid = Grid(operands)
+            checked = grid.map("check_labels", check, operands, bounds=True)
+            given["labels"] = grid.collect_all(checked, Spec(labels.shape, labels.dtype))
         else:
             check(labels)
-    if isinstance(w, da.Array) and w.npartitions > 1:
+    if w is not None and is_dask(w) and math.prod(w.numblocks) > 1:
         return _with_split_weights(given, specs, plan, wrt)
     return _in_whole_rows(op, given, specs, plan, wrt)

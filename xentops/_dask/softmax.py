@@ -6,13 +6,14 @@ sums up its part of them, the summaries merge in a tree, and a second pass write
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from .._arrays import Array, is_dask
 from .._op import Op, Spec
 from ..ops import softmax_numpy
 from ..ops._dtypes import FLOAT64, DType, compute_dtype, is_real
@@ -21,7 +22,7 @@ from ..ops.logsumexp import LOGSUMEXP, logsumexp
 from ..ops.softmax import LOG_SOFTMAX
 from ..ops.softmax_grad import LOG_SOFTMAX_GRAD
 from ..shape import reduce_shape
-from .grid import Dims, Grid, Operand, broadcast_operand, reduce
+from .grid import Dims, Grid, Operand, broadcast_operand, chunk_limit, reduce
 
 
 def _working_dtype(dtype: DType) -> DType:
@@ -38,6 +39,11 @@ class _Rows:
         self.axes = class_axes(axis, ndim)
         self.split = self.grid.is_split(self.axes)
         self.kept_shape = reduce_shape(self.grid.shape, self.axes, keepdims=True)
+
+    def join(self, limit: float) -> None:
+        """Recut into whole rows, if they have at most `limit` entries."""
+        if self.split and math.prod(self.grid.shape[axis] for axis in self.axes) <= limit:
+            self.grid, self.split = Grid(self.operands, whole=self.axes), False
 
     def map(self, name: str, function: Any, *per_row: Any) -> Any:
         extra = [Operand(array, self.grid.dims) for array in per_row]
@@ -116,8 +122,24 @@ def _summarize_sum(dtype: DType, axes: Dims, scale: float, x: Array, *others: An
     return _summary(0, *LOGSUMEXP(x, *others, **params))
 
 
+def _summarize_signed(
+    dtype: DType, axes: Dims, scale: float, x: Array, bias: Any, where: Any, b: Array
+) -> Array:
+    """Sum in double precision and apart from the peak, for the digits that cancelling lays bare."""
+    wide = np.promote_types(dtype, FLOAT64)
+    z = softmax_numpy.logits(np.broadcast_arrays(x, b)[0], bias, where, scale, wide)
+    peak = np.nan_to_num(softmax_numpy.peak_of(np.where(b == 0, -np.inf, z.real), axes), posinf=0)
+    return _summary(peak, *logsumexp(z - peak, axes, b=b, keepdims=True, return_sign=True))
+
+
+def _may_cancel(b: Any) -> bool:
+    if b is None or b.dtype.kind in "bu":
+        return False
+    return is_dask(b) or b.dtype.kind == "c" or bool((b < 0).any())
+
+
 def _logarithm(return_sign: bool, summary: Array) -> Any:
-    log_size, sign = summary["log_rest"], summary["sign"]
+    log_size, sign = summary["peak"].real + summary["log_rest"], summary["sign"]
     return (log_size, sign) if return_sign else log_size + np.log(sign)
 
 
@@ -131,11 +153,14 @@ def log_sum(
     return_sign: bool,
 ) -> Any:
     rows = _Rows(inputs, axis)
-    grid = rows.grid
     specs = specs if return_sign else (specs,)
+    dtype, signed = _working_dtype(specs[-1].dtype), _may_cancel(inputs[-1])
+    if signed:  # any entry may be all that is left, so no summary of a part is exact
+        rows.join(chunk_limit(dtype))
+    grid = rows.grid
     if rows.split:
-        dtype = _working_dtype(specs[-1].dtype)
-        summary = rows.summarize(partial(_summarize_sum, dtype, rows.axes, scale), dtype)
+        summarize = _summarize_signed if signed else _summarize_sum
+        summary = rows.summarize(partial(summarize, dtype, rows.axes, scale), dtype)
         cells = grid.map(op.name, partial(_logarithm, return_sign), [Operand(summary, grid.dims)])
     else:
         params = {"axis": axis, "scale": scale, "keepdims": True, "return_sign": return_sign}
@@ -143,19 +168,27 @@ def log_sum(
     kept = [Spec(rows.kept_shape, spec.dtype) for spec in specs]
     results = grid.collect_all(cells, kept) if return_sign else [grid.collect_all(cells, kept[0])]
     if not keepdims:
-        results = [result.squeeze(rows.axes) for result in results]
+        kept_axes = tuple(0 if dim in rows.axes else slice(None) for dim in grid.dims)
+        results = [result[kept_axes] for result in results]
     return tuple(results) if return_sign else results[0]
 
 
+def _present(log: bool, y: Array) -> Array:
+    return y != (-np.inf if log else 0)
+
+
 def _upstream_sum(dtype: DType, log: bool, axes: Dims, y: Array, dy: Array) -> Array:
-    dy = dy.astype(dtype, copy=False)
-    terms = np.broadcast_to(dy, y.shape) if log else y.astype(dtype, copy=False) * dy
-    return terms.sum(axes, FLOAT64, keepdims=True)
+    y, dy = y.astype(dtype, copy=False), dy.astype(dtype, copy=False)
+    return np.where(_present(log, y), dy if log else y * dy, 0).sum(axes, FLOAT64, keepdims=True)
 
 
 def _gradient(dtype: DType, log: bool, y: Array, dy: Array, total: Array) -> Array:
     y, dy, total = (array.astype(dtype, copy=False) for array in (y, dy, total))
-    return dy - np.exp(y) * total if log else y * (dy - total)
+    if not log:
+        return np.where(_present(log, y), y * (dy - total), 0)
+    # Near y = 0, expm1 keeps a confident winner's digits.
+    gradient = np.where(y > -0.5, (dy - total) - total * np.expm1(y), dy - np.exp(y) * total)
+    return np.where(_present(log, y), gradient, 0)
 
 
 def softmax_grad(op: Op, inputs: Sequence[Any], spec: Spec, axis: Any) -> Any:
