@@ -21,6 +21,7 @@ cnp.import_array()
 
 include "kernels/vec.pxi"
 include "kernels/math.pxi"
+include "kernels/chain_rule.pxi"
 include "kernels/dtypes.pxi"
 include "kernels/arrays.pxi"
 include "kernels/plan.pxi"
