@@ -5,11 +5,12 @@
 #     row_sums          s itself, of x or of x times weights
 #
 # An entry of probability 0 is absent: whatever its dy, it adds nothing to s and its gradient is 0.
+# A row whose dy is all 0 gets zeros, even if y is NaN.
 
 
 cdef inline Vec product_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
-    cdef Vec y = read(tiles.z, at)
-    sums.second = add_product_where(y != 0.0, sums.second, y, read(tiles.u, at))
+    cdef Vec y = read(tiles.z, at), dy = read(tiles.u, at)
+    sums.second = add_product_where((y != 0.0) & (dy != 0.0), sums.second, y, dy)
     return sums.second
 
 
@@ -64,7 +65,7 @@ cdef void finish_sums(Job* _job, Work* work, Stats* stats, bint report) noexcept
 
 
 cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return times_unless_zero(read(tiles.z, at), read(tiles.u, at) - row.a)
+    return strong_product(read(tiles.z, at), read(tiles.u, at) - row.a)
 
 
 cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
@@ -75,7 +76,8 @@ cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
 cdef inline Vec log_softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
     # Near y = 0 this is (dy - s) - s * expm1(y), which keeps a confident winner's digits.
     cdef Vec y = read(tiles.z, at)
-    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), y), 0)
+    cdef Vec seen = select(row.a != 0.0, y, Vec(0.0))
+    cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), seen), 0)
     cdef Vec share = e.power * row.a
     return select(y != -INFINITY, (read(tiles.u, at) - share) - share * (e.slope * e.r), Vec(0.0))
 
