@@ -68,13 +68,14 @@ def kernel_build(kernels, target, precision):
 
 
 def extensions():
-    threads, kernels = cythonize(
-        [extension(f"xentops.{name}", f"xentops/{name}.pyx") for name in ("_threads", "_kernels")],
+    names = "_threads", "_bindings", "_kernels"
+    *plain, kernels = cythonize(
+        [extension(f"xentops.{name}", f"xentops/{name}.pyx") for name in names],
         build_dir=str(GENERATED),
         compiler_directives=DIRECTIVES,
     )
     targets = os.environ.get("XENTOPS_TARGETS", ",".join(TARGETS)).split(",")
-    return [threads, *(kernel_build(kernels, t, p) for t in targets for p in PRECISIONS)]
+    return [*plain, *(kernel_build(kernels, t, p) for t in targets for p in PRECISIONS)]
 
 
 class BuildKernels(build_ext):

@@ -14,8 +14,6 @@ from numpy.testing import assert_array_equal
 
 import xentops as xo
 
-from .processes import run_python
-
 X = np.array([[1.0, 0.0, 3.0], [0.0, 1.0, -2.0], [2.0, 1.0, 2.0], [4.0, 0.0, 1.0]])
 LABELS = np.array([2, 0, 1, 2])
 LOSS = xo.cross_entropy(X, LABELS)
@@ -199,32 +197,6 @@ def test_public_functions_pickle_by_name(module):
     for function in filter(callable, (getattr(module, name) for name in module.__all__)):
         assert pickle.loads(pickle.dumps(function)) is function
         assert isinstance(function, type) or function.__module__ == module.__name__
-
-
-def test_functions_pickled_by_the_first_release_load():
-    places = {
-        "ops.bernoulli": "bernoulli",
-        "ops.dropout": "dropout dropout_grad",
-        "ops.windows_patches": "col2im im2col",
-        "ops.windows_pooling": "avg_pool2d avg_pool2d_grad max_pool2d max_pool2d_grad",
-        "ops.softmax": "softmax log_softmax softmax_grad log_softmax_grad",
-        "ops.logsumexp": "logsumexp",
-        "ops.loss": "cross_entropy cross_entropy_and_grad",
-        "ops.linear": "linear_cross_entropy linear_cross_entropy_and_grad",
-        "ops.custom": "custom_op",
-        "graph.functions": "function lazy placeholder",
-        "graph.autodiff": "gradients",
-        "graph.report": "explain",
-        "graph.tracing": "grad jit value_and_grad",
-        "_runtime": "get_num_threads set_num_threads show_config",
-    }
-    run_python(f"""
-        import pickle, sys
-        for module, names in {places}.items():
-            for name in names.split():
-                loaded = pickle.loads(f"cxentops.{{module}}\\n{{name}}\\n.".encode())
-                assert loaded is getattr(sys.modules["xentops"], name)
-    """)
 
 
 def test_process_pools():

@@ -5,18 +5,53 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from .shape import Shape, Size, element_count
+from ._origins import is_library_code
+from .shape import Shape, ShapeError, Size, broadcasts_to, element_count
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# True while a user's function runs on lazy values on behalf of jit or grad.
-tracing: ContextVar[bool] = ContextVar("tracing", default=False)
+
+class Memory:
+    """Shared by the lazy values that would be views of one array."""
+
+    __slots__ = ("is_argument", "overwritten_in")
+
+    def __init__(self, is_argument: bool = False) -> None:
+        self.is_argument = is_argument
+        self.overwritten_in: Tracer | None = None
+
+
+class Tracer:
+    """Carries out NumPy's calls on lazy values. `Trace` does so for a user's function."""
+
+    has_numbers = False
+    repeatable = True  # running the function again would give the same graph
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return HANDLERS[function](*args, **kwargs)
+
+    def call_ufunc(
+        self, ufunc: np.ufunc, apply: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        return apply(*operands)
+
+    def overwrite(self, target: Any) -> None:
+        """Take note of an in-place operator."""
+
+
+_DIRECT = Tracer()
+# Set while code runs on lazy values on behalf of jit or grad, which then have no numbers.
+tracing: ContextVar[Tracer | None] = ContextVar("tracing", default=None)
+
+
+_PLAIN = {np.ndarray, float, int, np.float64, np.float32}
 
 
 class _Handlers(dict[Any, Callable[..., Any]]):
@@ -29,16 +64,21 @@ class _Handlers(dict[Any, Callable[..., Any]]):
 
 
 # Keyed by NumPy's functions, and by name for what NumPy has no function for.
-HANDLERS = _Handlers()
+HANDLERS = _Handlers(to_numpy=lambda x: x)
 
 
-def call_traced(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_traced(
+    f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], tracer: Tracer = _DIRECT
+) -> Any:
     """Call `f`, refusing to evaluate any lazy value meanwhile."""
-    token = tracing.set(True)
-    try:
-        return f(*args, **kwargs)
-    finally:
-        tracing.reset(token)
+    context = copy_context()  # a `finally` that resets the variable could be interrupted
+    context.run(tracing.set, tracer)
+    return context.run(f, *args, **kwargs)
+
+
+def dispatch(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call the handler of one of NumPy's functions."""
+    return (tracing.get() or _DIRECT).call(function, args, kwargs)
 
 
 def handles(*functions: Any) -> Callable[[_Function], _Function]:
@@ -59,15 +99,53 @@ def newer(module: Any, name: str) -> Any:
 
 
 def _method(function: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: HANDLERS[function](*args, **kwargs)
+    return lambda *args, **kwargs: dispatch(function, args, kwargs)
+
+
+def _are_plain(operands: Sequence[Any]) -> bool:
+    for x in operands:
+        if type(x) not in _PLAIN and (not isinstance(x, ArrayMethods) or x.container):
+            return False
+    return True
 
 
 def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *operands: HANDLERS["operator"](ufunc, operands)
+    def apply(*operands: Any) -> Any:
+        return HANDLERS["operator"](ufunc, operands)
+
+    def method(*operands: Any) -> Any:
+        if _are_plain(operands):
+            return HANDLERS["operator"](ufunc, operands)
+        other = operands[-1]
+        if getattr(type(other), "__array_ufunc__", True) is None:
+            return NotImplemented
+        if ufunc in (np.equal, np.not_equal) and (other is None or type(other) in (str, bytes)):
+            return np.full_like(operands[0], ufunc is np.not_equal, bool)
+        return (tracing.get() or _DIRECT).call_ufunc(ufunc, apply, operands)
+
+    return method
 
 
-def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _operator(ufunc), lambda right, left: HANDLERS["operator"](ufunc, (left, right))
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """Return an operator, its reflection and its in-place form."""
+    method = _operator(ufunc)
+
+    def in_place(target: Any, other: Any) -> Any:
+        result = method(target, other)
+        if result is NotImplemented or not (target.ndim or target.memory):
+            return result  # a scalar is only rebound
+        if not broadcasts_to(result.shape, target.shape):
+            raise ShapeError(
+                f"{ufunc.__name__}: a result of shape {result.shape} cannot be written in place "
+                f"to shape {target.shape}; to broadcast, write `a = a + b` for `a += b`"
+            )
+        if result.spec != target.spec:
+            result = np.broadcast_to(result, target.shape).astype(target.dtype, casting="same_kind")
+        result.container, result.memory = target.container, Memory()
+        (tracing.get() or _DIRECT).overwrite(target)
+        return result
+
+    return method, lambda right, left: method(left, right), in_place
 
 
 def unsupported(name: str) -> TypeError:
@@ -78,12 +156,32 @@ def unsupported(name: str) -> TypeError:
 class ArrayMethods:
     """Operators, methods and NumPy's protocols for `Expr`."""
 
-    __slots__ = ("dtype", "shape", "weak")
+    __slots__ = ("container", "dtype", "memory", "shape", "weak")
     __pandas_priority__ = 5000  # so that `series * expr` is ours to handle
 
     shape: Shape
     dtype: np.dtype[Any]
     weak: bool  # stands for a Python number
+    memory: Memory | None  # None if it is a scalar, or no other value is known to share it
+    container: Any  # what it would be in the plain function, if not NumPy's
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Let `isinstance` in a traced function answer as it does in the plain one."""
+        frame: Any = sys._getframe(1)
+        while frame.f_code.co_name in ("__instancecheck__", "isscalar"):
+            frame = frame.f_back
+        if not tracing.get() or is_library_code(frame.f_code):
+            return type(self)
+        if self.container or self.shape or self.memory:
+            return self.container.kind if self.container else np.ndarray
+        return type(self.dtype.type().item()) if self.weak else self.dtype.type
+
+    def __hash__(self) -> int:
+        # Looking a traced number up in a dict would quietly find nothing.
+        if not self.shape and tracing.get() and not is_library_code(sys._getframe(1).f_code):
+            raise TypeError("a traced value cannot be a key; index a lazy array with it instead")
+        return id(self) >> 4
 
     @property
     def ndim(self) -> int:
@@ -114,25 +212,24 @@ class ArrayMethods:
         """Compute the array, given the placeholders' values by name."""
         return HANDLERS["eval"](self, values)
 
-    __add__, __radd__ = _operators(np.add)
-    __sub__, __rsub__ = _operators(np.subtract)
-    __mul__, __rmul__ = _operators(np.multiply)
-    __truediv__, __rtruediv__ = _operators(np.divide)
-    __floordiv__, __rfloordiv__ = _operators(np.floor_divide)
-    __mod__, __rmod__ = _operators(np.remainder)
-    __pow__, __rpow__ = _operators(np.power)
-    __matmul__, __rmatmul__ = _operators(np.matmul)
-    __and__, __rand__ = _operators(np.bitwise_and)
-    __or__, __ror__ = _operators(np.bitwise_or)
-    __xor__, __rxor__ = _operators(np.bitwise_xor)
-    __lshift__, __rlshift__ = _operators(np.left_shift)
-    __rshift__, __rrshift__ = _operators(np.right_shift)
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
     __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
     __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
     __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
-    __hash__ = object.__hash__
     __getitem__ = _method("index")
 
     sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
@@ -141,18 +238,28 @@ class ArrayMethods:
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
     round, cumprod, conj = _method(np.round), _method(np.cumprod), _operator(np.conjugate)
     real = property(_method(np.real))
-    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
+    ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
     dot, clip, copy, astype = _method(np.dot), _method(np.clip), _method(np.copy), _method("astype")
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         """Return the same elements in another shape."""
-        return HANDLERS[np.reshape](self, shape[0] if len(shape) == 1 else shape, order)
+        return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
+
+    def flatten(self, order: str = "C") -> Any:
+        """Return a copy with one axis."""
+        return self.ravel(order).copy()
+
+    def to_numpy(self) -> Any:
+        """Return what stands for a pandas object as a plain lazy array."""
+        return dispatch("to_numpy", (self,), {})
+
+    values = property(to_numpy)
 
     def transpose(self, *axes: Any) -> Any:
         """Return the array with its axes permuted."""
-        return HANDLERS[np.transpose](self, axes[0] if len(axes) == 1 else axes or None)
+        return dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if "out" in kwargs:
@@ -162,7 +269,12 @@ class ArrayMethods:
             )
         if method not in ("__call__", "reduce", "accumulate", "outer"):
             raise unsupported(f"{ufunc.__name__}.{method}")
-        return HANDLERS["ufunc" if method == "__call__" else method](ufunc, *inputs, **kwargs)
+        if method != "__call__":
+            return dispatch(method, (ufunc, *inputs), kwargs)
+        if _are_plain(inputs):
+            return HANDLERS["ufunc"](ufunc, *inputs, **kwargs)
+        apply = functools.partial(HANDLERS["ufunc"], ufunc, **kwargs)
+        return (tracing.get() or _DIRECT).call_ufunc(ufunc, apply, inputs)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -192,7 +304,7 @@ class ArrayMethods:
         return np.asarray(self._value("conversion to a NumPy array", advice), dtype)
 
     def __float__(self) -> float:
-        return float(self._value("float()", "return it as it is, or close over a number"))
+        return float(self._value("float()", "return it as it is"))
 
     def item(self) -> Any:
         """Compute the one element, as a Python number."""
@@ -203,7 +315,7 @@ class ArrayMethods:
         return format(self._value("formatting a number", advice), spec) if spec else repr(self)
 
     def __int__(self) -> int:
-        return int(self._value("int()", "use .astype(int), or close over a number"))
+        return int(self._value("int()", "use .astype(int)"))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
@@ -214,7 +326,7 @@ class ArrayMethods:
     def __index__(self) -> NoReturn:
         raise TypeError(
             "a lazy value cannot be a size, an axis or a Python index; "
-            "take sizes from .shape, or close over the number"
+            "take sizes from .shape, or pass a Python int"
         )
 
 
@@ -222,11 +334,15 @@ class _MissingAttribute(TypeError, AttributeError):
     """An ndarray attribute that lazy values lack; `hasattr` needs an AttributeError."""
 
 
-def _refuse(name: str, _value: object) -> NoReturn:
+def _refuse(name: str, value: Any) -> NoReturn:
+    if value.dtype == object:
+        raise _MissingAttribute(
+            f"a Generator that jit is passed serves only xentops' draws; for {name}, close over it"
+        )
     raise _MissingAttribute(*unsupported(f"ndarray.{name}").args)
 
 
 # Properties, since a `__getattr__` would slow down every attribute of every node.
-for _name in set(dir(np.ndarray)) - set(dir(ArrayMethods)):
+for _name in {*dir(np.ndarray), *dir(np.random.Generator)} - set(dir(ArrayMethods)):
     if not _name.startswith("_"):
         setattr(ArrayMethods, _name, property(functools.partial(_refuse, _name)))

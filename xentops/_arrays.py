@@ -28,11 +28,11 @@ def as_array(name: str, value: Any) -> Array:
     """Convert the argument called `name`, without a copy where NumPy needs none."""
     if type(value) not in _BUILT_IN and not isinstance(value, np.generic):
         _refuse_unreadable(name, value)
-        if _is_from(
+        if is_from(
             "pandas", value, "Series", "DataFrame", "Index", "Categorical", "ExtensionArray"
         ):
             return _from_pandas(name, value)
-        if _is_from("torch", value, "Tensor"):
+        if is_from("torch", value, "Tensor"):
             return _from_torch(name, value)
     elif isinstance(value, list | tuple) and value and type(value[0]) not in _BUILT_IN:
         _refuse_unstacked(name, value[0])
@@ -44,7 +44,7 @@ def as_array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} cannot be turned into a NumPy array: {error}") from None
 
 
-def _is_from(package: str, value: object, *classes: str) -> bool:
+def is_from(package: str, value: object, *classes: str) -> bool:
     """Recognise another package's classes, and their subclasses, without importing it."""
     return any(
         cls.__name__ in classes and cls.__module__.partition(".")[0] == package
@@ -55,7 +55,7 @@ def _is_from(package: str, value: object, *classes: str) -> bool:
 def is_dask(value: object) -> bool:
     """Recognise a Dask array, or one of the dask-array package, without importing either."""
     return hasattr(value, "rechunk") and (
-        _is_from("dask", value, "Array") or _is_from("dask_array", value, "Array")
+        is_from("dask", value, "Array") or is_from("dask_array", value, "Array")
     )
 
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._array_methods import HANDLERS, ArrayMethods, tracing
+from ._array_methods import ArrayMethods, dispatch, tracing
 from ._arrays import Array, as_array, is_dask, named_error
+from ._numbers import Number, as_operand
 from ._origins import NOWHERE, Origin, current_origin
 from ._snapshots import snapshot
 from .shape import Check, Shape, Symbolic, is_symbolic, pending_checks
@@ -130,7 +132,7 @@ def accept(function: str, name: str, value: Any) -> Any:
     if type(value) is np.ndarray or type(value) is Expr or is_dask(value):
         return value
     # `jit` traces a list of numbers one by one.
-    if isinstance(value, (list, tuple)) and tracing.get() and holds_lazy(value):
+    if tracing.get() and type(value) is not Symbolic and holds_lazy([value]):
         return as_expr(value)
     try:
         return as_array(name, value)
@@ -179,6 +181,7 @@ class Expr(ArrayMethods):
         self.origin = origin or current_origin()
         self.checks = checks
         self.weak = False
+        self.memory = self.container = None
         depth = 0
         for x in inputs:
             if x is not None and x.depth > depth:
@@ -190,7 +193,7 @@ class Expr(ArrayMethods):
         return Expr(self.op, inputs, self.params, self.spec, self.origin, self.checks)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        result = HANDLERS[function](*args, **kwargs)
+        result = dispatch(function, args, kwargs)
         # What only borrows our shape, as zeros_like does, must still lead `eval` to its sizes.
         if function.__name__ in _BORROWERS and is_symbolic(result.shape):
             return variable(result, self)
@@ -214,11 +217,13 @@ def defer(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
             question.append(None)
         else:
             x = x if type(x) is Expr else as_expr(x)
+            if x.memory:
+                check_current(x)
             question.append(x.spec)
         nodes.append(x)
     answer = _inferred.get(key := tuple(question))
     if answer is None:
-        answer = _infer(op, nodes, params)
+        answer = copy_context().run(_infer, op, nodes, params)
         if len(_inferred) >= _MOST_INFERRED:
             _inferred.clear()
         if not op.opaque:
@@ -228,9 +233,19 @@ def defer(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
     return node if type(spec) is Spec else results(node)
 
 
+def check_current(x: Expr) -> Expr:
+    """Refuse a value that NumPy would have changed since it was made."""
+    if x.memory and x.memory.overwritten_in is (tracing.get() or False):
+        raise TypeError(
+            "this array was changed in place through another name or a view, which a traced "
+            "function cannot follow; write `a = a + b` for `a += b`, or a.at[index].add(b)"
+        )
+    return x
+
+
 def _infer(op: Op, nodes: Sequence[Any], params: dict[str, Any]) -> tuple[Any, tuple[Check, ...]]:
     checks: list[Check] = []
-    token = pending_checks.set(checks)
+    pending_checks.set(checks)
     try:
         return op.infer(*nodes, **params), tuple(checks)
     except (TypeError, ValueError, IndexError) as error:
@@ -238,8 +253,6 @@ def _infer(op: Op, nodes: Sequence[Any], params: dict[str, Any]) -> tuple[Any, t
             error.args = (f"{op.name}: {error}",)
         current_origin().blame(error)
         raise
-    finally:
-        pending_checks.reset(token)
 
 
 def results(node: Expr) -> tuple[Expr, ...]:
@@ -268,7 +281,7 @@ SIZE = Op("size", (), lambda size: Spec((), np.dtype(np.intp)), lambda size: np.
 
 def variable(x: Expr, *sized_by: Expr) -> Expr:
     """Return `x` as a node of its own, keeping a node that binds its sizes within reach."""
-    return Expr(VARIABLE, (x, *sized_by), {}, x.spec)
+    return Expr(VARIABLE, (check_current(x), *sized_by), {}, x.spec)
 
 
 def defer_gradients(cost: Expr, wrt: Sequence[Expr]) -> tuple[Expr, ...]:
@@ -289,7 +302,7 @@ def array_spec(array: Any) -> Spec:
 
 def is_weak(value: object) -> bool:
     """Tell whether `value` is, or stands for, a Python number, which yields to arrays' dtypes."""
-    return value.weak if type(value) is Expr else type(value) in (int, float, complex, Symbolic)
+    return value.weak if type(value) is Expr else value.__class__ in (int, float, complex, Symbolic)
 
 
 def as_expr(value: Any) -> Expr:
@@ -298,6 +311,8 @@ def as_expr(value: Any) -> Expr:
         return value
     if type(value) is np.ndarray:
         return constant(snapshot(value))
+    if type(value) is Number:
+        return as_expr(as_operand(value))
     if isinstance(value, (list, tuple)) and holds_lazy(value):
         return np.stack([as_expr(item) for item in value])  # type: ignore[return-value]
     if type(value) is Symbolic:
@@ -316,7 +331,7 @@ def constant(array: Array) -> Expr:
 def holds_lazy(values: Iterable[Any]) -> bool:
     """Tell whether any of `values` is, or nests, a lazy value or a named size."""
     for value in values:
-        if type(value) is Expr or type(value) is Symbolic:
+        if type(value) in (Expr, Symbolic, Number):
             return True
         if isinstance(value, (list, tuple, dict)) and holds_lazy(
             value.values() if isinstance(value, dict) else value

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from .shape import ShapeError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Origin(NamedTuple):
@@ -34,7 +38,7 @@ class Origin(NamedTuple):
 
 NOWHERE = Origin(-1, "", 0)  # of a leaf that no error can be about
 _inherited_origin: ContextVar[Origin | None] = ContextVar("inherited_origin", default=None)
-_serials = itertools.count()
+next_serial = itertools.count().__next__
 _LIBRARIES = (os.path.dirname(__file__) + os.sep, os.path.dirname(np.__file__) + os.sep)
 
 
@@ -51,6 +55,16 @@ class inheriting:
         _inherited_origin.reset(self._token)
 
 
+def isolated(function: _Function) -> _Function:
+    """Run `function` in a context of its own, so that no interrupt can leave a variable set."""
+    return functools.wraps(function)(lambda *args: copy_context().run(function, *args))  # type: ignore[return-value]
+
+
+def is_library_code(code: Any) -> bool:
+    """Tell whether a code object is xentops' or NumPy's."""
+    return code.co_filename.startswith(_LIBRARIES)
+
+
 def current_origin() -> Origin:
     """Find the innermost line outside xentops and NumPy."""
     if origin := _inherited_origin.get():
@@ -58,4 +72,4 @@ def current_origin() -> Origin:
     frame: Any = sys._getframe(2)
     while (file := frame.f_code.co_filename).startswith(_LIBRARIES) and frame.f_back:
         frame = frame.f_back
-    return tuple.__new__(Origin, (next(_serials), file, frame.f_lineno))  # at half Origin()'s cost
+    return tuple.__new__(Origin, (next_serial(), file, frame.f_lineno))  # at half Origin()'s cost

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ._arrays import Array
+from ._bindings import same_bits
 
 # Constants up to this size are compared by value and folded. Larger ones are data sets.
 SMALL_BYTES = 1 << 18
-_COMPARED_BYTES = 1 << 17  # at a time
 
 # The latest copy of each stretch of memory, and of each view, while a graph or a plan holds it.
 _copies: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
@@ -29,15 +29,33 @@ def snapshot(array: Array) -> Array:
         return array.copy("K")
     if _is_exempt(array):
         return array
-    # Copying the memory behind a view does not spell out its repeats, and serves its transpose too.
+    memory, offset = _memory_behind(array)
+    copy = _shared_copy(memory)
+    if memory is array:
+        return copy
+    view = np.ndarray(array.shape, array.dtype, copy, offset, array.strides)
+    return _copies.setdefault((*_place(view), id(copy)), view)
+
+
+def watched_copy(array: Array) -> list[tuple[Array, Array]]:
+    """Return the memory that must stay as it is for a snapshot to hold, with a copy of it."""
+    if array.nbytes <= SMALL_BYTES or array.dtype.hasobject:
+        return [(array, array.copy("K"))]
+    memory, _ = _memory_behind(array)
+    return [] if _is_exempt(array) else [(memory, _shared_copy(memory))]
+
+
+def _memory_behind(array: Array) -> tuple[Array, int]:
+    """Return the bytes that a view spans and its offset there, or the view itself if it has gaps.
+
+    Those do not spell out a view's repeats, and serve its transpose too.
+    """
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
     span, offset = sum(map(abs, reaches)) + array.itemsize, -sum(min(r, 0) for r in reaches)
     if span > array.nbytes:
-        return _shared_copy(array)
+        return array, 0
     first = array[tuple(slice(-1, None) if reach < 0 else slice(1) for reach in reaches)]
-    memory = _shared_copy(as_strided(first.reshape(1).view(np.uint8), (span,), (1,)))
-    view = np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
-    return _copies.setdefault((*_place(view), id(memory)), view)
+    return as_strided(first.reshape(1).view(np.uint8), (span,), (1,)), offset
 
 
 def _place(array: Array) -> tuple[Any, ...]:
@@ -45,24 +63,14 @@ def _place(array: Array) -> tuple[Any, ...]:
 
 
 def _is_exempt(memory: Any) -> bool:
-    """Tell whether an array is read-only down to its owner, or a mapped file of any size."""
-    writable = False
-    while isinstance(memory, np.ndarray):
-        memory, writable = memory.base, writable or memory.flags.writeable
-    return type(memory) is mmap.mmap or (not writable and (memory is None or type(memory) is bytes))
+    """Tell whether an array is read-only down to its owner."""
+    while isinstance(memory, np.ndarray) and not memory.flags.writeable:
+        memory = memory.base
+    return memory is None or (type(memory) in (bytes, mmap.mmap) and memoryview(memory).readonly)
 
 
 def _shared_copy(array: Array) -> Array:
     copy = _copies.get(_place(array))
-    if copy is None or not _same_bits(copy, array):
+    if copy is None or not same_bits(copy, array):
         copy = _copies[_place(array)] = array.copy("K")
     return copy
-
-
-def _same_bits(a: Array, b: Array) -> bool:
-    bits = f"{'u' if a.itemsize in (1, 2, 4, 8) else 'V'}{a.itemsize}"
-    step = max(_COMPARED_BYTES * len(a) // a.nbytes, 1)
-    return all(
-        np.array_equal(a[i : i + step].view(bits), b[i : i + step].view(bits))
-        for i in range(0, len(a), step)
-    )

@@ -58,8 +58,7 @@ def test_a_change_after_tracing(dtype, rows):
     f = xo.jit(lambda x: (x * seen).sum() + (x * seen).sum())
     assert f(np.ones(1)) == 0
     data[5] = 1
-    assert f(np.ones(1)) == 0
-    assert f(np.ones((1, 1))) == 2 * rows
+    assert f(np.ones(1)) == f(np.ones((1, 1))) == 2 * rows
 
 
 def test_an_inner_gradient_is_taken_at_the_numbers_of_its_time():
@@ -99,8 +98,7 @@ def test_what_is_not_copied(tmp_path):
     frozen.flags.writeable = False
     np.save(tmp_path / "data.npy", data)
     mapped = np.load(tmp_path / "data.npy", mmap_mode="r")
-    writable = np.load(tmp_path / "data.npy", mmap_mode="r+")
     repeats = np.broadcast_to(data[0], data.shape), sliding_window_view(normal(1500), 500)[:, ::-1]
-    for given in xo.lazy(data), frozen[1:], mapped, writable.T, *repeats:
+    for given in xo.lazy(data), frozen[1:], mapped, mapped.T, *repeats:
         assert peak_bytes(lambda given=given: (xo.lazy(1.0) * given) + given) < 0.1 * data.nbytes
         assert_same((xo.lazy(1.0) * given).eval(), given)

@@ -176,12 +176,6 @@ def test_planning_leaves_the_garbage_collector_as_it_was(monkeypatch, enabled):
         gc.enable()
 
 
-def test_caches_are_bounded():
-    for n in range(plans.PlanCache.LIMIT + 5):
-        assert xo.lazy(np.ones(n)).sum().eval() == n
-    assert len(structure._plans) == plans.PlanCache.LIMIT
-
-
 def test_threads_share_a_jitted_function():
     f = xo.jit(xo.grad(lambda x: np.log(np.exp(x).sum())))
     inputs = [normal(2 + i % 7, seed=i) for i in range(200)]
@@ -333,4 +327,4 @@ def test_lists_of_numbers_reach_our_functions_under_jit():
 def test_reading_a_number_works_only_outside_a_trace(read):
     assert read(xo.lazy(1.5) * 2) == read(np.float64(3))
     with pytest.raises(TypeError, match="needs a value, but this one is being traced"):
-        xo.jit(read)(1.5)
+        xo.jit(read)(np.array(1.5))

@@ -4,9 +4,10 @@ from .._op import Expr
 from ..ops.custom import custom_op
 from .autodiff import gradients
 from .functions import function
+from .gradient_functions import grad, value_and_grad
+from .jit_function import jit
 from .leaves import lazy, placeholder
 from .report import explain
-from .tracing import grad, jit, value_and_grad
 
 __all__ = [
     "Expr",

@@ -108,8 +108,10 @@ class _Writer:
     def result(self, schedule: Schedule, outline: trees.Outline) -> str:
         outputs = zip(schedule.outputs, schedule.copied, strict=True)
 
-        def leaf(_: trees.Outline) -> str:
+        def leaf(own: trees.Outline) -> str:
             x, copied = next(outputs)
+            if own[0] == trees.NUMBER and own[1] in (int, float, complex):
+                return f"{self.name(x)}.item()"
             if not x.ndim:
                 return f"{self.name(x)}[()]"
             return f"{self.name(x)}.copy('A')" if copied else self.name(x)
@@ -121,4 +123,7 @@ class _Writer:
             arguments = f"{self.refer(kind)}, {self.refer(keys)}, ({items})"
             return f"{self.refer(trees.assemble)}({arguments})"
 
-        return trees.unflatten(outline, leaf, self.refer, container)
+        def static(content: Any) -> str:
+            return f"{self.refer(trees.static_value)}({self.refer(content)})"
+
+        return trees.unflatten(outline, leaf, static, container)

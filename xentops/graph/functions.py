@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,8 +14,9 @@ from .._op import LAZY, PLACEHOLDER, Expr, Op, Spec, as_expr, defer
 from ..ops.basics.elementwise import astype
 from ..shape import Shape, ShapeError, same_shape
 from . import trees
+from .caches import PlanCache
 from .leaves import bind_sizes, convert, lazy, placeholder  # noqa: F401 (see _pickles.py)
-from .plans import PlanCache, bind, make_plan, missing_value
+from .plans import bind, make_plan, missing_value
 from .structure import Structure
 from .walk import topological
 
@@ -22,7 +25,7 @@ from .walk import topological
 def _eval(expr: Expr, values: Mapping[str, Any]) -> Any:
     if tracing.get():
         raise TypeError("eval() needs a value, but this one is being traced; return it as it is")
-    structure = Structure(expr)
+    structure = Structure([expr])
     names = [leaf.params["name"] for leaf in structure.placeholders]
     for name in names:
         if name not in values:
@@ -31,7 +34,10 @@ def _eval(expr: Expr, values: Mapping[str, Any]) -> Any:
     # A size that no placeholder in the graph gives may come as a keyword of its own.
     known = {k: v for k, v in values.items() if type(v) is int and k not in names}
     sizes = bind_sizes(structure.placeholders, arrays, known) if values else {}
-    return structure.run(lambda: expr, tuple(sizes.items()), arrays, sizes)
+    plan, constants = structure.plan(
+        lambda: trees.flat(expr), tuple(sizes.items()), len(arrays), sizes
+    )
+    return plan.run(*arrays, *constants)
 
 
 class Function:
@@ -80,17 +86,18 @@ class Function:
         if tracing.get() or Expr in map(type, arrays):
             return self._inline(arrays)
         shapes = tuple([a.shape for a in arrays])
-        plan = self._plans.get(shapes)
-        if plan is None:
+        if plans := self._plans.get(shapes):
+            run = plans[0].run
+        else:
             groups, sizes = [[x] for x in self.inputs], bind_sizes(self.inputs, arrays)
             plan = make_plan(self.outputs, self._outline, groups, sizes, self.rewrite)
-            self._plans.add(shapes, plan)
+            run = self._plans.add(shapes, plan).run
         if not self._targets:
-            return plan(*arrays)
+            return run(*arrays)
         self._check_targets()
-        results, new_values = plan(*arrays)
-        for target, value in zip(self._targets, new_values, strict=True):
-            target[...] = value
+        results, new_values = run(*arrays)
+        # Python looks for Ctrl-C only between its own instructions, and this is a single one.
+        list(map(operator.setitem, self._targets, itertools.repeat(...), new_values))
         return results
 
     def _check_targets(self) -> None:
@@ -108,7 +115,9 @@ class Function:
 
 def _new_value(leaf: Any, value: Any) -> Expr:
     if not isinstance(leaf, Expr) or leaf.op is not LAZY:
-        raise TypeError(f"function: the keys of updates must come from xentops.lazy, got {leaf!r}")
+        raise TypeError(
+            f"function: a key of updates must be xentops.lazy of an array, got {leaf!r}"
+        )
     new = astype(as_expr(value), leaf.dtype, casting="same_kind")
     return new if new.shape == leaf.shape else defer(_UPDATE, (new,), {"shape": leaf.shape})
 

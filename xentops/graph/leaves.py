@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from .._array_methods import tracing
 from .._arrays import Array, as_array
-from .._op import LAZY, PLACEHOLDER, Expr, Spec, array_spec
-from ..shape import ShapeError, as_shape, size_name, substitute
+from .._numbers import Number
+from .._op import LAZY, PLACEHOLDER, Expr, Op, Spec, array_spec, as_expr, defer, holds_lazy
+from ..ops.basics.elementwise import astype
+from ..shape import Shape, ShapeError, as_shape, size_name, substitute
 
 
 def lazy(array: ArrayLike) -> Expr:
@@ -24,10 +27,32 @@ def lazy(array: ArrayLike) -> Expr:
     >>> doubled.eval()
     array([2., 2.])
     """
-    if isinstance(array, Expr):
-        return array
+    if type(array) in (Expr, Number):
+        return astype(array, as_expr(array).dtype)
+    if tracing.get() and holds_lazy([array]):
+        return as_expr(array)
     held = as_array("array", array)
-    return Expr(LAZY, (), {"array": held}, array_spec(held))
+    is_lasting = np.isscalar(array) or np.may_share_memory(held, as_array("array", array))
+    if (is_lasting or isinstance(array, np.ndarray)) and not hasattr(array, "to_numpy"):
+        return Expr(LAZY, (), {"array": held}, array_spec(held))
+    box = np.empty((), object)
+    box[()] = array
+    shape, dtype = array_spec(held)
+    return defer(_READ, [lazy(box)], {"shape": shape, "dtype": dtype})
+
+
+def _read(box: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    """Convert a list or a table, whose numbers no array can refer to."""
+    array = as_array("lazy: the array", box[()])
+    if array.shape != shape or not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise ValueError(
+            f"lazy: a {type(box[()]).__name__} of {dtype} {shape} has become {array.dtype} "
+            f"{array.shape}; build the expression again"
+        )
+    return array.astype(dtype, copy=False)
+
+
+_READ = Op("read", ("box",), lambda box, shape, dtype: Spec(shape, dtype), _read, views=True)
 
 
 def placeholder(name: str, shape: Any, dtype: DTypeLike = np.float64) -> Expr:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import gc
 import operator
-import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, defer, variable
-from .._origins import inheriting
+from .._origins import inheriting, isolated
 from ..shape import ShapeError, is_symbolic, substitute
 from . import trees
 from .autodiff import differentiate
+from .caches import Plan, PlanCache  # noqa: F401 (format 1 names it here)
 from .codegen import generate
 from .memory import Schedule
 from .rewriting import Fired, run_stage, transform
@@ -22,40 +22,23 @@ from .rules.algebra import drop_variable
 from .rules.merging import merge_calls
 from .walk import topological
 
-GRAD_ARGUMENT = "argument of grad"  # the name of its placeholders
+ARGUMENT_OF = "argument of "  # starts the name of the placeholders of jit and grad
 
-Plan: TypeAlias = Callable[..., Any]
 _LARGEST_HEAP_BLOCK = 31 << 20
 _LARGE_GRAPH = 10_000  # nodes
 
 
-class PlanCache(dict[Hashable, Any]):
-    """The latest plans, by what they were made for."""
-
-    LIMIT = 128
-    _lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return PlanCache, ()  # generated code does not travel; it is quick to make again
-
-    def add(self, key: Hashable, plan: Any) -> Any:
-        with self._lock:
-            if len(self) >= self.LIMIT:
-                del self[next(iter(self))]
-            self[key] = plan
-        return plan
-
-
 def missing_value(name: str) -> TypeError:
     """Return the error for a placeholder that a call does not bind."""
-    if name == GRAD_ARGUMENT:
+    if name.startswith(ARGUMENT_OF):
         return TypeError(
             f"a lazy value that depends on an {name} was used after that call, or in another "
-            "thread, where it has no numbers; compute what you want to keep outside of grad"
+            "thread, where it has no numbers; return what you want to keep, or compute it outside"
         )
     return TypeError(f"no value was given for the placeholder {name!r}")
 
 
+@isolated
 def make_plan(
     outputs: Sequence[Expr],
     outline: trees.Outline,
@@ -78,12 +61,14 @@ def make_plan(
         # glibc keeps freed memory up to twice the largest block it has seen freed. Without this
         # untouched one, each call would fault its buffers in anew and take twice as long.
         np.empty(min(operator.index(schedule.peak_bytes()), _LARGEST_HEAP_BLOCK), np.uint8)
-        return generate(schedule, arguments, outline)
+        constants = [x.params["array"] for x in schedule.nodes if "array" in x.params]
+        return Plan(generate(schedule, arguments, outline), constants, len(schedule.nodes))
     finally:
         if pause:
             gc.enable()
 
 
+@isolated
 def bind(
     outputs: Sequence[Expr], given: Mapping[Expr, Expr], sizes: Mapping[str, int] | None
 ) -> list[Expr]:
@@ -136,6 +121,7 @@ def _with_sizes(
     return copy if type(node.spec) is Spec else copy[0].inputs[0]
 
 
+@isolated
 def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[Expr]:
     """Return a bound graph as it will run."""
     has_gradient = any(node.op is GRADIENT for node in topological(outputs))

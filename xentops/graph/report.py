@@ -12,11 +12,11 @@ from .._origins import Origin
 from ..shape import Size, Slice, substitute
 from . import trees
 from .functions import Function
+from .jit_function import trace
 from .leaves import bind_sizes
 from .memory import Schedule
 from .plans import bind, optimize
 from .rewriting import Fired
-from .tracing import trace
 from .walk import topological
 
 
@@ -123,7 +123,7 @@ def explain(expr_or_function: Any, *args: Any, **kwargs: Any) -> Report:
         sizes = bind_sizes(subject.inputs, subject.arrays(args, kwargs)) if args or kwargs else None
         return Report(subject.outputs, sizes, subject.rewrite)
     if callable(subject):
-        return Report(trace(subject, args, kwargs)[1], None, True)
+        return Report(trace(subject, args, kwargs).outputs, None, True)
     leaves: list[Any] = []
     trees.flatten(subject, leaves)
     if args or kwargs or Expr not in map(type, leaves):

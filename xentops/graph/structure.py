@@ -8,7 +8,8 @@ from typing import Any
 
 from .._op import CONSTANT, PLACEHOLDER, Expr
 from . import trees
-from .plans import PlanCache, make_plan
+from .caches import Plan, PlanCache
+from .plans import make_plan
 from .walk import array_key
 
 _plans = PlanCache()
@@ -16,7 +17,7 @@ _LARGEST_CACHED_GRAPH = 20_000  # nodes
 
 
 class Structure:
-    """The graph behind `root`, apart from what its arrays hold.
+    """The graph behind `roots`, apart from what its arrays hold.
 
     The arrays become arguments of the plan, which therefore holds none. Single numbers stay in the
     structure, since rewrites depend on them. `placeholders` starts with those that are passed in.
@@ -24,12 +25,10 @@ class Structure:
 
     __slots__ = ("_groups", "_key", "_shareable", "placeholders")
 
-    def __init__(self, root: Expr, placeholders: Sequence[Expr] = ()) -> None:
-        number: dict[Any, int] = {None: 0}
-        for node in *placeholders, root:
-            number.setdefault(node, len(number))
-        nodes = [*number][1:]
-        key: list[Any] = [number[root]]
+    def __init__(self, roots: Sequence[Expr], placeholders: Sequence[Expr] = ()) -> None:
+        nodes = [*{id(x): x for x in (*placeholders, *roots)}.values()]
+        number = {id(x): i for i, x in enumerate([None, *nodes])}
+        key: list[Any] = [tuple([number[id(x)] for x in roots])]
         self.placeholders: list[Expr] = []
         arrays, draws, shareable = [], [], True
         for node in nodes:  # which grows as inputs are found
@@ -43,12 +42,12 @@ class Structure:
                 if params:
                     key += params.items()
                 for x in node.inputs:
-                    if x not in number:
-                        number[x] = len(number)
+                    if (i := number.get(id(x))) is None:
+                        i = number[id(x)] = len(number)
                         nodes.append(x)
-                    key.append(number[x])
+                    key.append(i)
                 if op.random:
-                    draws.append((node.origin.serial, number[node]))
+                    draws.append((node.origin.serial, number[id(node)]))
                 elif op.opaque:  # its functions may close over arrays, and values that change
                     shareable = False
             elif op is CONSTANT and not node.shape and not node.dtype.hasobject:
@@ -58,33 +57,32 @@ class Structure:
                 key += None, node.spec
         self._groups = _equal_arrays(arrays)
         if len(self._groups) < len(arrays):
-            key += [tuple([number[x] for x in group]) for group in self._groups]
+            key += [tuple([number[id(x)] for x in group]) for group in self._groups]
         if draws:
             key.append(tuple([i for _, i in sorted(draws)]))
         self._key = tuple(key)
         self._shareable = shareable and len(nodes) <= _LARGEST_CACHED_GRAPH
 
-    def run(
+    def plan(
         self,
-        results: Callable[[], Any],
+        results: Callable[[], tuple[Sequence[Expr], trees.Outline]],
         variant: Hashable,
-        arrays: Sequence[Any],
+        given: int,
         sizes: Mapping[str, int],
-    ) -> Any:
-        """Compute ``results()`` from `arrays`, the values of the first placeholders.
+    ) -> tuple[Plan, list[Any]]:
+        """Return a plan for ``results()``, and its arguments after the `given` first placeholders.
 
         The graph and `variant` must decide the results, which are built only if no plan is at hand.
         """
         key = self._key, variant
-        plan = _plans.get(key)
-        if plan is None:
-            outputs: list[Expr] = []
-            outline = trees.flatten(results(), outputs)
-            given = [[x] for x in self.placeholders[: len(arrays)]]
-            plan = make_plan(outputs, outline, given + self._groups, sizes)
+        if plans := _plans.get(key):
+            plan = plans[0]
+        else:
+            groups = [[x] for x in self.placeholders[:given]] + self._groups
+            plan = make_plan(*results(), groups, sizes)
             if self._shareable:
-                _plans.add(key, plan)
-        return plan(*arrays, *[group[0].params["array"] for group in self._groups])
+                _plans.add(key, plan._replace(nodes=plan.nodes + len(self._key) // 16))
+        return plan, [group[0].params["array"] for group in self._groups]
 
 
 def _equal_arrays(leaves: Sequence[Expr]) -> list[list[Expr]]:

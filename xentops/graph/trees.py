@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -12,20 +13,24 @@ import numpy as np
 from numpy import ndarray
 
 from .._arrays import as_array
-from .._op import Expr, as_expr
+from .._numbers import Number
+from .._op import Expr
 from ..shape import Symbolic
+from .containers import has_own_arithmetic
 
 # A hashable description of a tree. Plain tuples, since `jit` builds one on every call:
-# (ARRAY, shape, dtype), (NUMBER, type, dtype), (LAZY, None, None), (STATIC, type, value), or
-# (a container's type, its keys or None, its children's outlines).
+# (ARRAY, shape, dtype), (NUMBER, type, None), (FOREIGN, type, None), (LAZY, None, None),
+# (STATIC, type, value), or (a container's type, its keys or None, its children).
 Outline: TypeAlias = tuple[Any, Any, Any]
-ARRAY, NUMBER, LAZY, STATIC = "array", "number", "lazy", "static"
+ARRAY, NUMBER, FOREIGN, LAZY, STATIC = "array", "number", "foreign", "lazy", "static"
 
 # What a trace may depend on by value. Other objects could change behind a cached plan.
 _STATIC_TYPES = (
     *(type(None), type(...), bool, str, bytes, type, enum.Enum, np.dtype, np.ufunc),
-    *(types.FunctionType, types.BuiltinFunctionType, types.ModuleType, type(np.sum)),
+    *(types.ModuleType, type(np.sum)),
 )
+# An outline refers to these weakly, since they may hold arrays.
+FUNCTION_TYPES = types.FunctionType, types.BuiltinFunctionType
 
 
 def flatten(tree: Any, leaves: list[Any]) -> Outline:
@@ -44,14 +49,17 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
             else:
                 children.append(flatten(child, leaves))
         return kind, keys, tuple(children)
-    if kind in (float, int, complex):
-        leaves.append(np.array(tree, kind))
-        return NUMBER, kind, leaves[-1].dtype
-    if kind in (Expr, Symbolic):
-        leaves.append(as_expr(tree))
-        return LAZY, None, None
-    if isinstance(tree, _STATIC_TYPES):
-        return STATIC, kind, tree
+    if kind in (float, int, complex) or issubclass(kind, (np.number, np.bool_)):
+        leaves.append(tree)
+        return NUMBER, kind, None
+    if kind in (Expr, Symbolic, Number):
+        leaves.append(tree)
+        return (NUMBER, tree.__class__, None) if kind is Number else (LAZY, None, None)
+    if isinstance(tree, _STATIC_TYPES + FUNCTION_TYPES):
+        return STATIC, kind, weakref.ref(tree) if kind in FUNCTION_TYPES else tree
+    if has_own_arithmetic(tree):
+        leaves.append(tree)
+        return FOREIGN, kind, None
     if hasattr(tree, "__array__") or kind is np.random.Generator:
         return flatten(as_array("argument", tree), leaves)
     raise TypeError(
@@ -60,10 +68,23 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
     )
 
 
+def flat(tree: Any) -> tuple[list[Any], Outline]:
+    """Return a tree's leaves and its outline."""
+    leaves: list[Any] = []
+    return leaves, flatten(tree, leaves)
+
+
+def static_value(content: Any) -> Any:
+    """Return the value that an outline holds."""
+    if type(content) is weakref.ref and (content := content()) is None:
+        raise TypeError("a traced function cannot return a function that it defines")
+    return content
+
+
 def unflatten(
     outline: Outline,
     leaf: Callable[[Outline], Any],
-    static: Callable[[Any], Any] = lambda value: value,
+    static: Callable[[Any], Any] = static_value,
     container: Callable[..., Any] | None = None,
 ) -> Any:
     """Build the tree again, with `leaf` called for each of its leaves in turn."""

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import Array
+from .._numbers import as_operand
 from .._op import Expr, Op, Spec, as_expr
 from ._dtypes import compute_dtype, is_real, result_dtype
 
@@ -31,7 +32,7 @@ SCALED = Op(
 
 def with_scale(op: Op, scale: Any) -> Callable[..., Any]:
     """Return `op`, or for a lazy `scale` a stand-in that applies it to the first input."""
-    if not isinstance(scale, Expr):
+    if not isinstance(scale := as_operand(scale), Expr):
         return op
 
     def call(x: Any, *others: Any, **params: Any) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .._array_methods import tracing
 from .._arrays import Array, as_array
-from .._op import Expr, Op, Spec, as_expr, defer, is_floating, is_weak
-from ..shape import ShapeError, Symbolic, as_shape, broadcasts_to
+from .._op import Expr, Op, Spec, as_expr, defer, holds_lazy, is_floating, is_weak
+from ..shape import ShapeError, as_shape, broadcasts_to
 
 
 def custom_op(
@@ -84,7 +85,7 @@ def custom_op(
 
     @functools.wraps(forward)
     def call(*args: Any) -> Any:
-        lazy = any(type(a) in (Expr, Symbolic) for a in args)
+        lazy = holds_lazy(args)
         inputs = [as_expr(a) if lazy else as_array("argument", a) for a in args]
         # A Python float takes the arrays' precision, as in NumPy.
         weak = [is_weak(a) and x.dtype.kind == "f" for a, x in zip(args, inputs, strict=True)]
@@ -92,9 +93,12 @@ def custom_op(
         inputs = [x.astype(dtype) if yields else x for x, yields in zip(inputs, weak, strict=True)]
         if lazy:
             return defer(op, inputs, {})
+        if tracer := tracing.get():
+            tracer.repeatable = False  # nobody knows what `forward` reads
         result = op.impl(*inputs)
         return result if result.ndim else result[()]
 
+    vars(call)["traced_parts"] = shape, pullback
     return call
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..._array_methods import HANDLERS, handles, newer
 from ..._arrays import Array
+from ..._numbers import as_operand
 from ..._op import Expr, Op, Spec, as_expr, constant, defer, is_weak
 from ...shape import Symbolic, broadcast_shapes
 from .derivatives import GRADIENTS
@@ -61,6 +62,7 @@ EXP, LOG, POWER = map(ufunc_op, (np.exp, np.log, np.power))
 
 def _operand(value: Any) -> Any:
     """Return a node, or a Python number that still waits for its dtype."""
+    value = as_operand(value)
     return value if type(value) in (int, float, complex) else as_expr(value)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..._array_methods import handles
 from ..._arrays import Array
+from ..._numbers import as_operand
 from ..._op import CONSTANT, Expr, Op, Spec, as_expr, defer
 from ...shape import (
     Shape,
@@ -57,7 +58,7 @@ def _counts_up(array: Array) -> bool:
 
 def _entry(item: Any) -> Any:
     """Return one item of the user's index as an entry, or as a node if it is an array."""
-    if item is None or item is Ellipsis:
+    if (item := as_operand(item)) is None or item is Ellipsis:
         return item
     if isinstance(item, slice):
         step = 1 if item.step is None else operator.index(item.step)

@@ -13,12 +13,14 @@ import numpy as np
 
 from ..._array_methods import tracing
 from ..._arrays import Array
-from ..._op import Expr, Op, Spec, defer
+from ..._numbers import Number
+from ..._op import Expr, Op, Spec, constant, defer
 from ..._runtime import KERNELS
 from .._dtypes import FLOAT64
 
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None
+_SEEDS = int, np.integer, list, tuple, np.ndarray
 
 
 def _generator(function: str, rng: Any) -> Any:
@@ -55,8 +57,12 @@ def key_for(function: str, rng: Any, lazy: bool) -> Any:
     """Draw a key now, or return a node that draws one at every evaluation."""
     if not (lazy or tracing.get() or type(rng) is Expr):
         return new_key(function, rng)
-    if rng is not None and not isinstance(rng, Expr):
-        rng = np.array(_generator(function, rng))
+    if rng is not None and type(rng) not in (Expr, Number):
+        generator = _generator(function, rng)
+        # In a traced function, as in the plain one, a seed gives the same draw on each call.
+        if tracing.get() and isinstance(rng, (*_SEEDS, np.random.SeedSequence)):
+            return constant(_run_key(np.array(generator), function))
+        rng = np.array(generator)
     return defer(KEY, [rng], {"function": function})
 
 

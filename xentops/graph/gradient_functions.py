@@ -1,4 +1,4 @@
-"""jit and grad: running plain NumPy code on lazy values."""
+"""`grad` and `value_and_grad`."""
 
 from __future__ import annotations
 
@@ -7,84 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
 from .. import _array_methods  # by module, so that cloudpickle does not meet its ContextVar
 from .._array_methods import call_traced
-from .._op import PLACEHOLDER, Expr, array_spec, as_expr, holds_lazy, variable
+from .._arrays import as_array
+from .._op import PLACEHOLDER, Expr, array_spec, as_expr, check_current, holds_lazy, variable
 from .._origins import NOWHERE
 from . import trees
 from .autodiff import checked_gradients
-from .plans import GRAD_ARGUMENT, PlanCache, make_plan
+from .plans import ARGUMENT_OF
 from .structure import Structure
+from .traces import Trace, as_argument, check_callable, check_containers
 
 _Function = Callable[..., Any]
-
-
-def trace(
-    f: _Function, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[list[Expr], list[Expr], trees.Outline]:
-    """Call `f` on placeholders for its arguments; return them and its flattened results."""
-    leaves: list[Any] = []
-    parameters: list[Expr] = []
-
-    def stand_in(outline: trees.Outline) -> Expr:
-        node = leaves[len(parameters)]
-        if type(node) is not Expr:
-            node = Expr(PLACEHOLDER, (), {"name": f"arg{len(parameters)}"}, array_spec(node))
-            node.weak = outline[0] == trees.NUMBER
-        parameters.append(node)
-        return node
-
-    outputs: list[Any] = []
-    args, kwargs = trees.unflatten(trees.flatten((args, kwargs), leaves), stand_in)
-    outline = trees.flatten(call_traced(f, args, kwargs), outputs)
-    return parameters, [as_expr(x) for x in outputs], outline
-
-
-def jit(f: _Function) -> _Function:
-    """Return `f` as a fused plan, traced once for each set of shapes and dtypes.
-
-    Parameters
-    ----------
-    f : callable
-        Plain NumPy code. It takes and returns arrays, numbers, and tuples, lists and dicts of
-        them. Its side effects, and its reads of other variables, happen only while it is traced.
-        A new value of a bool, string or None argument traces it again.
-
-    Examples
-    --------
-    >>> stable = xo.jit(lambda x: np.log(np.exp(x).sum()))
-    >>> float(stable(np.array([1000.0, -np.inf])))
-    1000.0
-    """
-    _check_callable("jit", f)
-    plans = PlanCache()
-
-    @functools.wraps(f)
-    def jitted(*args: Any, **kwargs: Any) -> Any:
-        if _array_methods.tracing.get():
-            return f(*args, **kwargs)
-        # Plain arrays by position need no flattening, which a small call would feel.
-        leaves: Any = args
-        key: Any = []
-        for x in args:
-            if type(x) is not ndarray:
-                key = None
-                break
-            key += x.shape, x.dtype
-        if key is None or kwargs:
-            leaves = []
-            key = trees.flatten((args, kwargs) if kwargs else args, leaves), not kwargs
-        plan = plans.get(key := tuple(key))
-        if plan is None:
-            if Expr in map(type, leaves):
-                return f(*args, **kwargs)
-            parameters, outputs, outline = trace(f, args, kwargs)
-            plan = plans.add(key, make_plan(outputs, outline, [[x] for x in parameters], {}))
-        return plan(*leaves)
-
-    return jitted
+_NAME = ARGUMENT_OF + "grad"
 
 
 def value_and_grad(f: _Function, argnums: int | Sequence[int] = 0) -> _Function:
@@ -124,13 +60,8 @@ def grad(f: _Function, argnums: int | Sequence[int] = 0) -> _Function:
     return _differentiated("grad", f, argnums)
 
 
-def _check_callable(caller: str, f: object) -> None:
-    if not callable(f):
-        raise TypeError(f"{caller}: f must be a function, got {type(f).__name__}")
-
-
 def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> _Function:
-    _check_callable(caller, f)
+    check_callable(caller, f)
     several = isinstance(argnums, (tuple, list, range))
     numbers: Any = tuple(argnums) if several else (argnums,)  # type: ignore[arg-type]
     if not all(isinstance(i, (int, np.integer)) for i in numbers):
@@ -139,21 +70,21 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
     @functools.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         # Inside another trace, or on lazy values, the gradients only join the graph.
-        nested = _array_methods.tracing.get() or holds_lazy(args) or holds_lazy(kwargs.values())
+        outer = _array_methods.tracing.get()
+        nested = outer or holds_lazy(args) or holds_lazy(kwargs.values())
         leaves: list[Any] = []
         wrt: list[Expr] = []
 
         def stand_in(outline: trees.Outline) -> Expr:
-            x = leaves[len(wrt)]
-            weak = x.weak if type(x) is Expr else outline[0] == trees.NUMBER
-            if x.dtype.kind in "biu":
-                x = leaves[len(wrt)] = x.astype(np.float64)
+            given = x = leaves[len(wrt)]
+            if type(x) is not np.ndarray:
+                x = as_expr(x) if nested else as_array("argument", x)
+            x = leaves[len(wrt)] = x.astype(np.float64) if x.dtype.kind in "biu" else x
             if nested:
                 node = variable(as_expr(x))
             else:
-                node = Expr(PLACEHOLDER, (), {"name": GRAD_ARGUMENT}, array_spec(x), NOWHERE)
-            node.weak = weak
-            wrt.append(node)
+                node = Expr(PLACEHOLDER, (), {"name": _NAME}, array_spec(x), NOWHERE)
+            wrt.append(as_argument(node, given))
             return node
 
         traced, count = [*args], len(args)
@@ -166,13 +97,17 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
             if i % count not in outlines:
                 outlines[i % count] = outline = trees.flatten(args[i], leaves)
                 traced[i] = trees.unflatten(outline, stand_in)
-        cost = call_traced(f, traced, kwargs)
+        cost = call_traced(f, traced, kwargs, outer if type(outer) is Trace else Trace(False))
+        for i, outline in outlines.items():
+            if not isinstance(outline[0], str):
+                check_containers(traced[i], outline, wrt)
         if type(cost) is not Expr:
             if not isinstance(cost, (float, np.ndarray, np.generic)):
                 raise TypeError(
                     f"{caller}: f must return a float scalar, got {type(cost).__name__}"
                 )
             cost = as_expr(cost)
+        check_current(cost)
 
         def results() -> Any:
             found = iter(checked_gradients(caller, cost, wrt))
@@ -184,6 +119,10 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
         if nested:
             return results()
         variant = caller, several, numbers, count, *outlines.values()
-        return Structure(cost, wrt).run(results, variant, leaves, {})
+        plan, constants = Structure([cost], wrt).plan(
+            lambda: trees.flat(results()), variant, len(leaves), {}
+        )
+        return plan.run(*leaves, *constants)
 
+    vars(differentiated)["traced_parts"] = (f,)
     return differentiated
