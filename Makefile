@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(abspath $(BIN)):$(PATH)
-KERNEL_SOURCES := setup.py $(wildcard xentops/*.pyx xentops/*.pxd xentops/*.cpp xentops/kernels/*)
+KERNEL_SOURCES := setup.py $(shell find xentops -name "*.pyx" -o -name "*.px[di]" -o -name "*.h" -o -name "*.cpp")
 KERNEL_TESTS := accuracy aliasing hostile_values loss memory sampling softmax windows
 PROFILE = quick
 
@@ -37,7 +37,7 @@ copy-%:
 lint: .venv/extra-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/cython-lint xentops/*.pyx xentops/*.pxd xentops/kernels/*.pxi
+	$(BIN)/cython-lint $(filter %.pyx %.pxd %.pxi,$(KERNEL_SOURCES))
 	$(BIN)/mypy
 
 peers: .venv/built .venv/extra-bench .venv/extra-peers

@@ -1,4 +1,4 @@
-"""Build the one kernel source once per CPU target and precision.
+"""Build the kernels' one source once per CPU target and precision.
 
 XENTOPS_OPENMP=0 builds without OpenMP. XENTOPS_TARGETS=avx2,baseline builds only those targets,
 for quicker work on the kernels.
@@ -10,13 +10,16 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
+from Cython.Build.Dependencies import create_dependency_tree
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+from setuptools.modified import newer_group
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 TARGETS = {"baseline": []}
@@ -32,50 +35,78 @@ FLAGS += ["-Wno-uninitialized"]  # GCC 12 warns about its own AVX-512 header
 FLAGS += os.environ.get("XENTOPS_FLAGS", "").split()
 SANITIZED = any(flag.startswith("-fsanitize") for flag in FLAGS)
 DIRECTIVES = {"boundscheck": False, "wraparound": False, "cdivision": True, "language_level": 3}
+DIRECTIVES["binding"] = False  # plain built-in functions are quicker to compile and to import
 GENERATED = Path("build", "cython")
-HEADERS = [str(path) for path in Path("xentops/kernels").glob("*.h")]
+KERNELS = Path("xentops/kernels")
+HEADERS = sorted(KERNELS.rglob("*.h"))
 OWN_LIBGOMP = "libgomp-xentops.so"
 
 
-def extension(name, source, flags=()):
+def extension(name, sources, flags=()):
     return Extension(
         name,
-        [str(source)],
+        [str(source) for source in sources],
         language="c++",
-        include_dirs=["xentops/kernels", numpy.get_include()],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        include_dirs=[*sorted({str(path.parent) for path in HEADERS}), numpy.get_include()],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
+            ("CYTHON_COMPRESS_STRINGS", "0"),
+        ],
         extra_compile_args=[*FLAGS, *flags],
-        depends=HEADERS,
+        depends=[str(path) for path in HEADERS],
     )
 
 
-def kernel_build(kernels, target, precision):
-    """Wrap the generated C++ so that it compiles to a module of its own."""
+def translate(sources):
+    """Run Cython, and return an extension for each source."""
+    modules = [extension(".".join(path.with_suffix("").parts), [path]) for path in sources]
+    return cythonize(modules, build_dir=str(GENERATED), compiler_directives=DIRECTIVES)
+
+
+def in_import_order(sources):
+    needs = create_dependency_tree().all_dependencies
+    order = TopologicalSorter()
+    for source in sources:
+        cimported = {Path(os.path.relpath(path)).with_suffix(".pyx") for path in needs(str(source))}
+        order.add(source, *sorted(cimported.intersection(sources) - {source}))
+    return order.static_order()
+
+
+def kernel_build(front, modules, target, precision):
+    """Link `front`, which is _kernels.pyx, and the modules into one library of another name."""
     name = f"{target}_{precision}"
     wrapper = GENERATED / f"{name}.cpp"
     text = (
-        f"#define XO_REAL {PRECISIONS[precision]}\n"
         f"#define PyInit__kernels PyInit_{name}\n"
-        # Row primitives pick their formula by a constant argument, so they must be inlined.
-        "#define CYTHON_INLINE inline __attribute__((always_inline))\n"
-        '#include "xentops/_kernels.cpp"\n'
+        f'#define XO_MODULES "{" ".join(module.name for module in modules)}"\n'
+        f'#include "{Path(front.sources[0]).relative_to(GENERATED)}"\n'
     )
     if not wrapper.exists() or wrapper.read_text() != text:
         wrapper.write_text(text)
-    build = extension(f"xentops._compiled.{name}", wrapper, TARGETS[target])
-    build.depends = [*HEADERS, *kernels.sources]
+    sources = [wrapper, *(module.sources[0] for module in modules)]
+    build = extension(f"xentops._compiled.{name}", sources, TARGETS[target])
+    build.depends += front.sources
+    build.define_macros += [
+        ("XO_REAL", PRECISIONS[precision]),
+        # The loops pick their formula by a constant argument, so they must be inlined.
+        ("CYTHON_INLINE", "inline __attribute__((always_inline))"),
+    ]
     return build
 
 
 def extensions():
-    names = "_threads", "_bindings", "_kernels"
-    *plain, kernels = cythonize(
-        [extension(f"xentops.{name}", f"xentops/{name}.pyx") for name in names],
-        build_dir=str(GENERATED),
-        compiler_directives=DIRECTIVES,
-    )
+    """Return the modules that are built once, and then the builds of the kernels."""
+    sources = sorted(Path("xentops").rglob("*.pyx"))
+    plain = translate(path for path in sources if KERNELS not in path.parents)
+    [front] = [module for module in plain if module.name == "xentops._kernels"]
+    plain.remove(front)
+    modules = translate(in_import_order([path for path in sources if KERNELS in path.parents]))
     targets = os.environ.get("XENTOPS_TARGETS", ",".join(TARGETS)).split(",")
-    return [*plain, *(kernel_build(kernels, t, p) for t in targets for p in PRECISIONS)]
+    return plain + [kernel_build(front, modules, t, p) for t in targets for p in PRECISIONS]
+
+
+def is_kernel_build(module):
+    return module.name.startswith("xentops._compiled.")
 
 
 class BuildKernels(build_ext):
@@ -84,16 +115,31 @@ class BuildKernels(build_ext):
         self.parallel = self.parallel or True
 
     def build_extensions(self):
-        threads = self.extensions[0]
+        [threads] = [module for module in self.extensions if module.name.endswith("._threads")]
         if os.environ.get("XENTOPS_OPENMP") == "0" or not self.has_openmp():
             print("xentops: building without OpenMP; kernels will use one thread", file=sys.stderr)
         else:
             threads.extra_compile_args.append("-fopenmp")
             self.link_openmp(threads)
         if self.is_gcc() and not SANITIZED:
-            for kernels in self.extensions[1:]:  # interleave the exps of an unrolled loop
+            for kernels in filter(is_kernel_build, self.extensions):
+                # These interleave the exps of an unrolled loop.
                 kernels.extra_compile_args += ["-fschedule-insns", "-fsched-pressure"]
         super().build_extensions()
+
+    def build_extension(self, module):
+        """Give each build of the kernels its own objects, and compile only the outdated ones."""
+        if not is_kernel_build(module):
+            return super().build_extension(module)
+        folder = Path(self.build_temp, module.name)
+        options = {"macros": module.define_macros, "include_dirs": module.include_dirs}
+        options |= {"output_dir": str(folder), "extra_postargs": module.extra_compile_args}
+        objects = self.compiler.object_filenames(module.sources, output_dir=str(folder))
+        for source, target in zip(module.sources, objects, strict=True):
+            if self.force or newer_group([source, *module.depends, __file__], target):
+                self.compiler.compile([source], **options)
+        library = self.get_ext_fullpath(module.name)
+        self.compiler.link_shared_object(objects, library, target_lang="c++")
 
     def ask_compiler(self, flag):
         return subprocess.check_output([*self.compiler.compiler_cxx, flag], text=True).strip()

@@ -1,56 +1,33 @@
-"""Every kernel, written once. setup.py builds this file per CPU target and precision.
+"""One build of the kernels: the entry points of every module in kernels/, under their own names.
 
-The entry points trust their callers in xentops.ops for shapes, dtypes and options. Each included
-file uses only those above it.
+setup.py links all of those modules into this library, once per CPU target and precision. The entry
+points trust their callers in xentops.ops for shapes, dtypes and options.
 """
 
-import numpy
+import sys
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
-cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY, ceil, exp2, fabs, frexp, isfinite, ldexp
-from libc.stdint cimport (int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
-                          uint64_t)
-from libc.stdlib cimport free, llabs, malloc
-from libc.string cimport memcpy, memset
+cdef extern from *:
+    const char* XO_MODULES  # their names, each after those that it cimports
 
-from xentops._threads cimport (CACHE_LINE, Workspace, borrow, divides_well, fence, give_back, run,
-                               threads_for)
 
-cnp.import_array()
+cdef dict entry_points(str library):
+    """Start the modules. They find each other in sys.modules, by names that all builds share."""
+    cdef dict found = {}
+    names = XO_MODULES.decode().split()
+    try:
+        for name in names:
+            loader = ExtensionFileLoader(name, library)
+            module = loader.create_module(ModuleSpec(name, loader, origin=library))
+            sys.modules[name] = module
+            loader.exec_module(module)
+            for key, value in vars(module).items():
+                if callable(value) and key[0] != "_" and found.setdefault(key, value) is not value:
+                    raise ImportError(f"{name} and another kernel module both define {key}")
+    finally:
+        for name in names:
+            sys.modules.pop(name, None)
+    return found
 
-include "kernels/vec.pxi"
-include "kernels/math.pxi"
-include "kernels/chain_rule.pxi"
-include "kernels/dtypes.pxi"
-include "kernels/arrays.pxi"
-include "kernels/plan.pxi"
-include "kernels/tiling.pxi"
-include "kernels/tiles.pxi"
-include "kernels/moves.pxi"
-include "kernels/sources.pxi"
-include "kernels/prefetch.pxi"
-include "kernels/primitives.pxi"
-include "kernels/max_loop.pxi"
-include "kernels/sum_loop.pxi"
-include "kernels/map_loop.pxi"
-include "kernels/driver.pxi"
-include "kernels/logits.pxi"
-include "kernels/exp_sums.pxi"
-include "kernels/softmax.pxi"
-include "kernels/softmax_grad.pxi"
-include "kernels/labels.pxi"
-include "kernels/loss_stats.pxi"
-include "kernels/loss.pxi"
-include "kernels/convert.pxi"
-include "kernels/arguments.pxi"
-include "kernels/boxes.pxi"
-include "kernels/windows.pxi"
-include "kernels/planes.pxi"
-include "kernels/pool_passes.pxi"
-include "kernels/global_pooling.pxi"
-include "kernels/pooling.pxi"
-include "kernels/unpooling.pxi"
-include "kernels/patch_blocks.pxi"
-include "kernels/patches.pxi"
-include "kernels/sampling.pxi"
+
+globals().update(entry_points(__file__))
