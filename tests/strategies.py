@@ -71,6 +71,8 @@ def random_options(shape, rng):
         options["scale"] = float(rng.choice([0.5, -1.25, 2.0]))
     if rng.random() < 0.4:
         options["bias"] = random_logits(broadcastable(shape, rng), DTYPES[rng.integers(8)], rng)
+        if options["bias"].ndim == 1 and shape[-1] in shape[:-1]:  # a vector might be ambiguous
+            options["bias"] = options["bias"][None]
     if rng.random() < 0.4:
         options["where"] = any_layout(rng.random(broadcastable(shape, rng)) < 0.8, rng)
     return options

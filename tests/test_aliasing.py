@@ -36,7 +36,7 @@ def random_inputs(name, shape, axis, dtype, rng):
     rows = (*shape[:axis], *shape[axis + 1 :])
     shapes = {"sample_weight": rows, "upstream": rows, "class_weight": (shape[axis],)}
     if rng.random() < 0.3:
-        shapes["bias"] = shape[-1:]
+        shapes["bias"] = (1, shape[-1])[-len(shape) :]
     inputs = {key: np.array(rng.random(shapes.get(key, shape)), dtype) for key in INPUTS[name]}
     if "where" in inputs:
         inputs["where"] = rng.random(shape) < rng.choice([0.9, 1])

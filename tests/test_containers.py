@@ -163,8 +163,10 @@ def test_xarray():
     assert_same(losses.values, xo.cross_entropy(X, LABELS, reduction="none"))
 
 
-def test_torch():
+def test_torch(request):
     torch = pytest.importorskip("torch")
+    request.addfinalizer(lambda: torch.set_grad_enabled(True))
+    torch.set_grad_enabled(False)
     tensor = torch.tensor(X, requires_grad=True)
     assert xo.cross_entropy(torch.nn.Parameter(tensor), torch.tensor(LABELS)) == LOSS
     assert_same(xo.softmax(tensor.T), xo.softmax(X.T))

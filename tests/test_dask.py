@@ -202,7 +202,6 @@ def test_a_dask_chance_is_not_computed_at_the_call(wrap):
         compute(too_likely)
 
 
-@not_with_planning
 def test_a_dask_scalar_counts_as_a_vector():
     assert compute(xo.special.logsumexp(da.ones(2).max(), keepdims=True)).tolist() == [1]
 

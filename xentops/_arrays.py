@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping, MappingView, Set
+from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 _Error = TypeVar("_Error", bound=Exception)
-_BUILT_IN = frozenset({list, tuple, float, int, bool, np.ndarray})
+_PLAIN = frozenset({list, tuple, float, int, bool, np.ndarray, *np.sctypeDict.values()})
 
 
 def named_error(function: str, error: _Error) -> _Error:
@@ -24,9 +24,18 @@ def is_masked(value: object) -> bool:
     return isinstance(value, np.ndarray) and hasattr(value, "_mask")
 
 
+def mask_of(value: Any) -> Any:
+    """Return the mask of a masked array, or of a Dask array of them; None if there is none."""
+    if is_masked(value):
+        return None if value.mask is np.ma.nomask else value.mask
+    if is_dask(value) and is_masked(value._meta):
+        return value.map_blocks(np.ma.getmaskarray, meta=np.empty(value._meta.shape, bool))
+    return None
+
+
 def as_array(name: str, value: Any) -> Array:
     """Convert the argument called `name`, without a copy where NumPy needs none."""
-    if type(value) not in _BUILT_IN and not isinstance(value, np.generic):
+    if type(value) not in _PLAIN and not isinstance(value, np.generic):
         _refuse_unreadable(name, value)
         if is_from(
             "pandas", value, "Series", "DataFrame", "Index", "Categorical", "ExtensionArray"
@@ -34,8 +43,8 @@ def as_array(name: str, value: Any) -> Array:
             return _from_pandas(name, value)
         if is_from("torch", value, "Tensor"):
             return _from_torch(name, value)
-    elif isinstance(value, list | tuple) and value and type(value[0]) not in _BUILT_IN:
-        _refuse_unstacked(name, value[0])
+    elif isinstance(value, list | tuple):
+        _refuse_unstacked(name, value)
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -66,11 +75,29 @@ def _filling(name: str, method: str) -> str:
     )
 
 
-def _refuse_unstacked(name: str, first: Any) -> None:
-    """Stop a list of rows that `np.asarray` would strip of their masks, or gather."""
-    if is_masked(first) or is_dask(first):
-        kind, module = ("masked", "np.ma") if is_masked(first) else ("Dask", "dask.array")
-        raise TypeError(f"{name} is a sequence of {kind} arrays; pass {module}.stack({name})")
+def _refuse_unstacked(name: str, items: Sequence[Any]) -> None:
+    """Stop a list of rows that `np.asarray` would strip of their masks or gradients, or gather."""
+    deep = items and type(items[0]) in (list, tuple) and items[0] and not np.isscalar(items[0][0])
+    for item in items if deep or not _PLAIN.issuperset(map(type, items)) else ():
+        if is_masked(item) or is_dask(item):
+            kind, module = ("masked", "np.ma") if is_masked(item) else ("Dask", "dask.array")
+            raise TypeError(f"{name} is a sequence of {kind} arrays; pass {module}.stack({name})")
+        if type(item) in (list, tuple):
+            _refuse_unstacked(name, item)
+        _refuse_recorded(f"an item of {name}", item)
+
+
+def _refuse_recorded(name: str, value: Any) -> None:
+    if (
+        is_from("torch", value, "Tensor")
+        and value.requires_grad
+        and sys.modules["torch"].is_grad_enabled()
+    ):
+        raise TypeError(
+            f"{name} is a tensor that requires a gradient, which xentops would drop; for values "
+            "alone, pass tensor.detach() or call under torch.no_grad(), and to train, also pass "
+            "the gradient from an _and_grad function or xentops.grad to tensor.backward"
+        )
 
 
 def _refuse_unreadable(name: str, value: Any) -> None:
@@ -105,6 +132,7 @@ def _refuse_unreadable(name: str, value: Any) -> None:
 
 def _from_torch(name: str, tensor: Any) -> Array:
     torch = sys.modules["torch"]
+    _refuse_recorded(name, tensor)
     if tensor.device.type != "cpu":
         raise TypeError(
             f"{name} is on the device {tensor.device}, and xentops runs on the CPU; "

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import is_dask, is_masked, named_error
+from .._arrays import is_dask, is_masked, mask_of, named_error
 from .._op import Expr, accept, is_floating
 from ..shape import Axis, Shape, ShapeError, as_size
 from ._dtypes import DType, is_real, result_dtype
@@ -111,18 +111,19 @@ def accept_optional(function: str, name: str, value: Any) -> Any:
     return None if value is None else accept(function, name, value)
 
 
-def accept_logits(function: str, name: str, x: Any, where: Any) -> tuple[Any, Any]:
-    """Return x and where, with the mask of x moved to `where`."""
-    where = accept_optional(function, "where", where)
-    if is_masked(x):
-        mask, x = np.ma.getmask(x), x.data
+def accept_logits(function: str, name: str, x: Any, bias: Any, where: Any) -> tuple[Any, Any, Any]:
+    """Return x, bias and where, with the mask of x moved to `where`."""
+    masked = x if is_masked(x) else None
+    x = accept(function, name, x if masked is None else x.data)
+    bias, where = accept_optional(function, "bias", bias), accept_optional(function, "where", where)
+    if masked is not None:
         try:
             check_bias_and_where(None, describe(where), name, x.shape)
         except (TypeError, ValueError) as error:
             raise named_error(function, error) from None
-        if mask is not np.ma.nomask:
+        if (mask := mask_of(masked)) is not None:
             where = ~mask if where is None else where & ~mask
-    return accept(function, name, x), where
+    return x, bias, where
 
 
 def accept_scale(function: str, scale: Any) -> float:

@@ -12,9 +12,17 @@ from numpy.typing import ArrayLike
 from .._arrays import Array
 from .._op import Op, Spec
 from .._runtime import KERNELS
-from ..shape import Axis, Shape, ShapeError, broadcast_shapes, reduce_shape
+from ..shape import Axis, Shape, ShapeError, broadcast_shapes, pad_shape, reduce_shape
 from . import softmax_numpy
-from ._arguments import ARRAY_OR_NONE, accept_logits, accept_scale, hashable_axis, weak_number
+from ._ambiguity import check_bias_axis, check_order
+from ._arguments import (
+    ARRAY_OR_NONE,
+    accept_logits,
+    accept_optional,
+    accept_scale,
+    hashable_axis,
+    weak_number,
+)
 from ._dtypes import FLOAT32, DType, precision_of, result_dtype
 from ._lazy_scale import with_scale
 from ._results import deliver, new_rows, writable_target
@@ -69,7 +77,13 @@ def _rule(
     return _Plan(shape, reduced, dtype, precision_of(dtype), axes, axis_bits(axes))
 
 
-_cached_rule = cached(_rule)
+@cached
+def _cached_rule(direct: bool, shape: Shape, dtype: DType, *others: Any) -> _Plan:
+    bias, _, _, axis, *_ = others
+    plan = _rule("logsumexp", shape, dtype, *others)
+    if direct:
+        check_bias_axis("logsumexp", plan.full_shape, axis, bias)
+    return plan
 
 
 def _real_part(dtype: DType) -> DType:
@@ -125,9 +139,10 @@ def _impl(
     keepdims: bool,
     return_sign: bool,
     out: Array | None = None,
+    direct: bool = False,  # the user's own arguments, which may be ambiguous
 ) -> Any:
     full_shape, shape, dtype, precision, axes, bits = plan = _cached_rule(
-        "logsumexp",
+        direct,
         x.shape,
         x.dtype,
         None if bias is None else describe(bias),
@@ -260,16 +275,23 @@ def logsumexp(
         and (axis is None or type(axis) is int)
         and (b is bias is where is None or {type(b), type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
-        return LOGSUMEXP.impl(x, bias, where, b, axis, scale, bool(keepdims), return_sign, out)
-    logits, where = accept_logits("logsumexp", "x", x, where)
+        return LOGSUMEXP.impl(
+            x, bias, where, b, axis, scale, bool(keepdims), return_sign, out, True
+        )
+    check_order("logsumexp", {"x": x, "b": b, "bias": bias, "where": where})
+    axis = hashable_axis("logsumexp", axis)
+    logits, bias, where = accept_logits("logsumexp", "x", x, bias, where)
     if type(b) in (bool, int, float, complex):
         b = weak_number("logsumexp", "b", b, logits.dtype)
+    b = accept_optional("logsumexp", "b", b)
+    shape = logits.shape if b is None else pad_shape(logits.shape, max(logits.ndim, b.ndim))
+    check_bias_axis("logsumexp", shape, axis, describe(bias))
     return with_scale(LOGSUMEXP, scale)(
         logits,
         bias,
         where,
         b,
-        axis=hashable_axis("logsumexp", axis),
+        axis=axis,
         scale=accept_scale("logsumexp", scale),
         keepdims=bool(keepdims),
         return_sign=bool(return_sign),

@@ -14,6 +14,7 @@ from .._op import Op, Spec
 from .._runtime import KERNELS
 from ..shape import Axis, Shape
 from . import softmax_numpy
+from ._ambiguity import check_bias_axis, check_order
 from ._arguments import (
     ARRAY_OR_NONE,
     accept_logits,
@@ -59,7 +60,12 @@ def check_logits(dtype: DType, shape: Shape, bias: Described, where: Described, 
     check_bias_and_where(bias, where, "x", shape, numpy_path=wide_bias)
 
 
-_cached_rule = cached(_rule)
+@cached
+def _cached_rule(direct: bool, function: str, shape: Shape, dtype: DType, *others: Any) -> Any:
+    bias, _, axis, _ = others
+    if direct:
+        check_bias_axis(function, shape, axis, bias)
+    return _rule(function, shape, dtype, *others)
 
 
 @cached
@@ -80,13 +86,14 @@ def _softmax_op(name: str, log: bool) -> Op:
         axis: Axis,
         scale: float,
         out: Array | None = None,
+        direct: bool = False,  # the user's own arguments, which may be ambiguous
     ) -> Any:
         ndim = x.ndim
         if bias is where is None:
             dtype, precision, axes = _plain_rule(name, ndim, x.dtype, axis, scale)
         else:
             dtype, precision, axes = _cached_rule(
-                name, x.shape, x.dtype, describe(bias), describe(where), axis, scale
+                direct, name, x.shape, x.dtype, describe(bias), describe(where), axis, scale
             )
         result = out
         if out is not None:
@@ -117,8 +124,10 @@ LOG_SOFTMAX = _softmax_op("log_softmax", log=True)
 
 
 def _general_call(op: Op, x: Any, axis: Any, scale: Any, bias: Any, where: Any, out: Any) -> Any:
-    x, where = accept_logits(op.name, "x", x, where)
+    check_order(op.name, {"x": x, "bias": bias, "where": where})
     number, axis = accept_scale(op.name, scale), hashable_axis(op.name, axis)
+    x, bias, where = accept_logits(op.name, "x", x, bias, where)
+    check_bias_axis(op.name, x.shape, axis, describe(bias))
     return with_scale(op, scale)(x, bias, where, axis=axis, scale=number, out=out)
 
 
@@ -142,7 +151,8 @@ def softmax(
     scale : float
         A temperature T is ``scale=1/T``.
     bias : array_like, optional
-        Added after scaling. Broadcasts to `x`.
+        Added after scaling. Broadcasts to `x`; a vector that would also fit `axis`, if that is
+        not the last, is refused as ambiguous.
     where : array_like of bool, optional
         Entries outside it are absent, whatever they hold, and get 0. Broadcasts to `x`.
     out : ndarray, optional
@@ -168,7 +178,7 @@ def softmax(
         and type(scale) is float
         and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
-        return SOFTMAX.impl(x, bias, where, axis, scale, out)
+        return SOFTMAX.impl(x, bias, where, axis, scale, out, True)
     return _general_call(SOFTMAX, x, axis, scale, bias, where, out)
 
 
@@ -204,5 +214,5 @@ def log_softmax(
         and type(scale) is float
         and (bias is where is None or {type(bias), type(where)} <= ARRAY_OR_NONE)
     ):
-        return LOG_SOFTMAX.impl(x, bias, where, axis, scale, out)
+        return LOG_SOFTMAX.impl(x, bias, where, axis, scale, out, True)
     return _general_call(LOG_SOFTMAX, x, axis, scale, bias, where, out)

@@ -13,6 +13,7 @@ from .._arrays import Array
 from .._op import Op, Spec, accept
 from .._runtime import KERNELS
 from ..shape import Axis, Shape
+from ._ambiguity import check_order
 from ._arguments import hashable_axis
 from ._dtypes import DType, compute_dtype, result_dtype
 from ._results import deliver, writable_target
@@ -77,6 +78,7 @@ LOG_SOFTMAX_GRAD = _grad_op("log_softmax_grad", True, _log_softmax_grad_pullback
 def _call_grad(op: Op, y: Any, dy: Any, axis: Any, out: Array | None) -> Any:
     if type(y) is type(dy) is ndarray and type(axis) is int:
         return op.impl(y, dy, axis, out)
+    check_order(op.name, {"y": y, "dy": dy})
     y, dy = accept(op.name, "y", y), accept(op.name, "dy", dy)
     return op(y, dy, axis=hashable_axis(op.name, axis), out=out)
 

@@ -49,6 +49,15 @@ def _shifted_log_sum(z: Array, b: Any, peak: Array, axes: Axes) -> tuple[Array, 
     return log_size, np.where(size == 0, 0, total / size) if z.dtype.kind == "c" else np.sign(total)
 
 
+def _infinite_log_sum(z: Array, axes: Axes) -> tuple[Array, Array]:
+    """As in SciPy, a complex row whose peak is infinite follows C's rules for exp and log."""
+    total = np.array(np.sum(np.exp(z), axes, keepdims=True, where=~np.isfinite(z)))
+    log_size = np.log(np.abs(total))
+    for part in total.real, total.imag:
+        part[...] = np.where(np.isinf(part), np.sign(part), part)
+    return log_size, np.where(total == 0, total, total / np.abs(total))
+
+
 def _opposed_infinities(z: Array, b: Array, axes: Axes) -> Any:
     """Tell which rows of a real weighted sum hold inf - inf, keeping the axes."""
     infinite = z == np.inf
@@ -82,6 +91,9 @@ def logsumexp(z: Array, b: Array | None, axes: Axes) -> tuple[Array, Array]:
     result = peak.real + log_size
     if z.dtype.kind == "c":
         sign = np.where(sign == 0, 0, sign * np.exp(1j * peak.imag))
+        if b is None and (infinite := np.isinf(peak.real)).any():
+            result, sign = np.where(infinite, _infinite_log_sum(z, axes), (result, sign))
+            result = result.real
     elif b is not None:
         result = np.where(_opposed_infinities(z, b, axes), np.nan, result)
     return result, np.where(np.isnan(result), np.nan, sign)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from ..._arrays import Array
 from ..._op import accept
+from .._ambiguity import check_loss_order
 from .._arguments import ARRAY_OR_NONE, accept_optional, accept_scale
 from .._dtypes import FLOAT32, FLOAT64
 from .._lazy_scale import with_scale
@@ -35,8 +36,10 @@ def _call(inputs: tuple[Any, ...], given: GivenOptions, wrt: tuple[str, ...]) ->
     if plain and (bare or ARRAY_OR_NONE.issuperset(map(type, inputs))):
         return evaluate(inputs, loss_options(function, given, given[SCALE]), wrt)
     named = zip(INPUTS[3:], inputs[3:], strict=True)
+    x = accept(function, "x", x)
+    check_loss_order(function, dict(zip(INPUTS, inputs, strict=True)), x.ndim, -1)
     return with_scale(LINEAR_CROSS_ENTROPY, given[SCALE])(
-        accept(function, "x", x),
+        x,
         accept(function, "w", w),
         accept(function, "labels", labels),
         *(accept_optional(function, name, value) for name, value in named),

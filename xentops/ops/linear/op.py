@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._op import Op, Spec
+from .._ambiguity import check_binary
 from .._dtypes import INT64
 from .._results import deliver
 from .._rules import describe
@@ -36,6 +37,8 @@ def evaluate(
     described = [None if array is None else (array.shape, array.dtype) for array in inputs]
     plan = cached_linear_rule(tuple(described), options, wrt)
     loss_plan = plan.loss
+    if loss_plan.may_be_binary:
+        check_binary(loss_plan.function, labels)
     rows = Rows(loss_plan, labels, sample_weight, class_weight, upstream)
     losses = plain_losses = argmax = None
     if options.reduction == "none":

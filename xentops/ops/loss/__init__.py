@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from ..._arrays import Array
+from ..._arrays import Array, mask_of
 from ..._op import accept
 from ..._runtime import KERNELS
+from .._ambiguity import check_bias_axis, check_binary, check_loss_order, is_derived, may_be_binary
 from .._arguments import accept_logits, accept_optional, accept_scale
 from .._lazy_scale import with_scale
 from .._rules import CACHE_SIZE, describe
@@ -20,6 +22,7 @@ from .rules import (
     AXIS,
     GRADIENTS,
     IGNORE_INDEX,
+    INPUTS,
     SCALE,
     GivenOptions,
     LossPlan,
@@ -45,7 +48,12 @@ def call_on_arrays(
             if len(_PLANS) >= CACHE_SIZE:
                 _PLANS.clear()
             options = cached_loss_options(function, *given)  # refuses tensors, which could change
-            plan = _PLANS[key] = loss_rule(function, tuple(map(describe, inputs)), options, wrt)
+            described = tuple(map(describe, inputs))
+            plan = loss_rule(function, described, options, wrt)
+            check_bias_axis(
+                function, inputs[0].shape, options.axis, describe(inputs[INPUTS.index("bias")])
+            )
+            _PLANS[key] = plan
     except (TypeError, ValueError):
         return None
     return evaluate(plan, inputs, out)
@@ -56,19 +64,50 @@ def _call_op(
 ) -> tuple[Any, ...]:
     function = function_name(wrt)
     logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
-    logits, where = accept_logits(function, "logits", logits, where)
-    return with_scale(CROSS_ENTROPY, given[SCALE])(
+    options = loss_options(function, given, accept_scale(function, given[SCALE]))
+    mask = mask_of(logits)
+    logits, bias, where = accept_logits(function, "logits", logits, bias, where)
+    check_bias_axis(function, logits.shape, options.axis, describe(bias))
+    check_loss_order(function, dict(zip(INPUTS, inputs, strict=True)), logits.ndim, options.axis)
+    labels = accept(function, "labels", labels)
+    if labels.shape == logits.shape and may_be_binary(labels.shape, labels.dtype, options.axis):
+        if is_derived():
+            labels = labels.astype(float)
+        elif type(labels) is ndarray:  # now, and whole, even if the logits are lazy or in chunks
+            check_binary(function, labels)
+    arrays = (
         logits,
-        accept(function, "labels", labels),
+        labels,
         accept_optional(function, "sample_weight", sample_weight),
         accept_optional(function, "class_weight", class_weight),
-        accept_optional(function, "bias", bias),
+        bias,
         where,
         accept_optional(function, "upstream", upstream),
-        options=loss_options(function, given, accept_scale(function, given[SCALE])),
-        wrt=wrt,
-        out=out,
     )
+    call = partial(with_scale(CROSS_ENTROPY, given[SCALE]), options=options, wrt=wrt, out=out)
+    if mask is None:
+        return call(*arrays)
+    plan = loss_rule(function, tuple(map(describe, arrays)), options, wrt)
+    return _without_masked_rows(call, plan, mask, *arrays)
+
+
+def _without_masked_rows(
+    call: Any, plan: LossPlan, mask: Any, logits: Any, labels: Any, weight: Any, *others: Any
+) -> tuple[Any, ...]:
+    """Give the rows that are masked throughout no weight, whatever label they have."""
+
+    def kept(values: Any) -> Any:
+        present = ~mask.all(plan.axis, keepdims=values.ndim == mask.ndim)
+        return np.where(present, values if values.size != 1 else values.reshape(()), False)
+
+    weights = kept(np.array(1.0) if weight is None else weight)
+    results = list(call(logits, labels if plan.dense else kept(labels), weights, *others))
+    for i, name in enumerate(plan.wrt, 1):
+        if name == "sample_weight":
+            sizes = weight.shape if weight.size != 1 else (1,) * weights.ndim
+            spread = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+            results[i] = kept(results[i]).sum(spread).reshape(weight.shape)
+    return tuple(results)
 
 
 def cross_entropy(
@@ -96,9 +135,10 @@ def cross_entropy(
     Parameters
     ----------
     logits : array_like
-        The mask of a masked array acts as `where`.
+        The mask of a masked array acts as `where`, and a row that is all masked has no weight.
     labels : array_like
-        Class indices, one per row, or dense targets of the shape of `logits`.
+        Class indices, one per row, or dense targets of the shape of `logits`. For a vector or a
+        single class, several ones among zeros must be floats: integers look like binary labels.
     axis : int
         The class axis.
     reduction : {"mean", "sum", "none", "mean_nonzero"}

@@ -10,6 +10,7 @@ import numpy as np
 from ..._arrays import Array
 from ..._op import Op, Spec
 from ..._runtime import KERNELS
+from .._ambiguity import check_binary
 from .._broadcast import sum_to_shape
 from .._dtypes import INT64
 from .._results import deliver, new_rows, writable_target
@@ -32,6 +33,8 @@ def _infer(*inputs: Any, options: LossOptions, wrt: tuple[str, ...]) -> tuple[Sp
 
 def evaluate(plan: LossPlan, inputs: tuple[Any, ...], out: Array | None) -> tuple[Any, ...]:
     """Return the op's results for the arrays that `plan` was made for."""
+    if plan.may_be_binary:
+        check_binary(plan.function, inputs[1])
     grad = None if out is None else _gradient_target(plan, inputs, out)
     if (call := plan.one_step) and grad is out:
         results = KERNELS[plan.precision].reduced_cross_entropy(inputs, grad, call)

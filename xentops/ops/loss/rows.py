@@ -12,6 +12,7 @@ import numpy as np
 
 from ..._arrays import Array
 from ..._runtime import KERNELS
+from .._ambiguity import binary_advice
 from .._broadcast import chunk_of, sum_to_shape
 from .._dtypes import FLOAT64, INT64
 from .rules import LossPlan
@@ -31,11 +32,13 @@ def reject_labels(plan: LossPlan, labels: Array, origin: Any = 0) -> NoReturn:
     advice = (
         f" (to skip such rows, pass ignore_index={value})" if value < 0 and value % 1 == 0 else ""
     )
+    binary = f". {binary_advice(plan.function)}" if plan.classes == value == 1 else ""
     raise ValueError(
         f"{plan.function}: labels holds {value} at position "
         f"{position[0] if len(position) == 1 else position}; a class index must be a whole "
         f"number in [0, {plan.classes})"
         + (advice if ignore_index is None else f", or the ignore_index {ignore_index}")
+        + binary
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ..._op import Spec
 from ...shape import Shape, ShapeError, broadcasts_to, normalize_axes, reduce_shape, same_shape
+from .._ambiguity import may_be_binary
 from .._arguments import integer_option, real_option, unwrapped
 from .._dtypes import INT64, DType, compute_dtype, object_hint, result_dtype
 from .._rules import Described, cached, check_bias_and_where, names_errors
@@ -94,6 +95,7 @@ class LossPlan(NamedTuple):
     row_shape: Shape
     kept_shape: Shape  # the row shape with the class axis at length 1
     dense: bool
+    may_be_binary: bool  # the labels' values decide whether the call is ambiguous
     dtype: DType  # of gradients
     loss_dtype: DType
     precision: str
@@ -219,6 +221,7 @@ def loss_rule(
         rows,
         kept,
         dense,
+        dense and may_be_binary(shape, label_dtype, axis),
         dtype,
         loss_dtype,
         loss_dtype.name,

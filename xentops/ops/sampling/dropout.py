@@ -13,6 +13,7 @@ from ..._arrays import Array, is_dask, named_error
 from ..._op import Expr, Op, Spec, accept
 from ..._runtime import KERNELS
 from ...shape import Shape, ShapeError
+from .._ambiguity import check_order
 from .._dtypes import BOOL, DType, compute_dtype, result_dtype
 from .._results import writable_target
 from .._rules import cached, check_broadcast, names_errors
@@ -198,4 +199,5 @@ def dropout_grad(dy: ArrayLike, mask: ArrayLike, p: SupportsFloat) -> Any:
     if type(dy) is type(mask) is ndarray and type(p) is float:
         return _dropout_grad(dy, mask, p)
     name = "dropout_grad"
+    check_order(name, {"dy": dy, "mask": mask})
     return DROPOUT_GRAD(accept(name, "dy", dy), accept(name, "mask", mask), _one_chance(name, p))

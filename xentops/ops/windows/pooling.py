@@ -13,6 +13,7 @@ from ..._arrays import Array
 from ..._op import Op, Spec, accept
 from ..._runtime import KERNELS
 from ...shape import Shape, ShapeError, at_least
+from .._ambiguity import check_order
 from .._arguments import sizes_of
 from .._dtypes import INT64, DType
 from .._rules import cached, names_errors
@@ -193,6 +194,7 @@ def max_pool2d_grad(dy: ArrayLike, indices: ArrayLike, shape: Sequence[Any]) -> 
     sizes = sizes_of("max_pool2d_grad", shape)
     if type(dy) is type(indices) is ndarray and sizes is shape:
         return _max_pool_grad(dy, indices, sizes)
+    check_order("max_pool2d_grad", {"dy": dy, "indices": indices})
     return call_with_shape(MAX_POOL_GRAD, dy, indices, shape=sizes)
 
 
