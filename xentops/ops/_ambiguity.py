@@ -47,7 +47,7 @@ def may_be_binary(shape: Shape, dtype: DType, axis: int) -> bool:
 
 def check_binary(function: str, labels: Array) -> None:
     """Refuse such labels if they hold several ones, among zeros or -1."""
-    if np.count_nonzero(labels) < 2 or labels.max() != 1 or labels.min() not in (0, -1):
+    if len(labels.nonzero()[0]) < 2 or labels.max() != 1 or labels.min() not in (0, -1):
         return
     if np.count_nonzero(labels == 1) > 1:
         dense = "one row of dense targets" if labels.ndim == 1 else "targets of a single class"
