@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from xentops.kernels.simd.math cimport LIFT, absolute, strong_product, unlift, vexp
 from xentops.kernels.simd.vec cimport (
-    LANES, Mask, Vec, any_lane, load, load_some, real, select, store, store_some,
+    LANES, Mask, Vec, any_lane, load, load_first, load_some, real, select, store, store_some,
 )
 
 cnp.import_array()
@@ -44,14 +44,16 @@ cdef inline Vec slope_of_tanh(Vec x, Vec _same) noexcept nogil:
 
 
 cdef inline Vec load_spaced(const char* source, Py_ssize_t step, Py_ssize_t n) noexcept nogil:
+    """Spare lanes repeat the first, so that they raise no floating-point flag of their own."""
     cdef real[LANES] lanes
     cdef Py_ssize_t i
+    cdef Vec first = Vec((<const real*>source)[0])
     if step == sizeof(real):
-        return load_some(<const real*>source, n)
+        return load_first(<const real*>source, n, first)
     if step == 0:
-        return Vec((<const real*>source)[0])
+        return first
     for i in range(LANES):
-        lanes[i] = (<const real*>(source + i * step))[0] if i < n else 0
+        lanes[i] = (<const real*>(source + (i * step if i < n else 0)))[0]
     return load(lanes)
 
 
