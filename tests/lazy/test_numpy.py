@@ -1,5 +1,7 @@
 """Each supported piece of NumPy gives NumPy's result, and its derivatives are right."""
 
+import re
+
 import numpy as np
 import pytest
 import scipy.special
@@ -56,10 +58,26 @@ np.linalg.slogdet(x @ x.T)[1]
 np.linalg.solve(x @ x.T, x[:, 0])
 np.linalg.cholesky(x @ x.T + np.tril(x[:, :1] * x[:, 1], -1) / 99)
 np.nan_to_num(x); np.append(y, x); np.real(x); np.sum([x, x * y][1] * [1, 2, 3, 4])
+np.var(x, 0, None, None, 1); np.std(x, 1, correction=1); x.var(1, where=MASK | (y < 9))
+x.std(where=MASK)
+np.std(x, 0, mean=y[None], keepdims=True); np.nanvar(np.where(MASK, x, np.nan), ddof=1)
+np.nanstd(x, 1); np.nansum(x, where=MASK); np.nanmax(x, 0, None, True, -1, MASK); np.ptp(x, 0, None)
+np.sort(x, stable=True); np.median(+x, 0, None, True); np.reshape(x, -1, copy=True)
+x.sum().cumsum(0)
+np.take(x, [-1, 9], 1, mode="wrap"); x.take([-1, 99], None, None, "clip"); np.trace(x, dtype=float)
+np.average(x, 1, y * y, True)[1]; np.atleast_2d(y, x)[0]; np.nan_to_num(x, True, 1.0)
+np.zeros_like(x, None, "F", False, (4,)) + y; np.broadcast_to(y, (2, 4), subok=True); x.dot(y, None)
+np.linalg.cholesky(x @ x.T, upper=True); np.linalg.norm(x, 3, 1, True); np.linalg.norm(y, -np.inf)
+np.linalg.norm(x, 1); np.linalg.norm(x, np.inf, (1, 0)); np.linalg.norm(y, 0.5)
+x.sum().repeat(2, 0)
+np.einsum("ij,kj,kl,l->i", x, x, x, y); np.einsum("ij,i,j,k", x, x[:, 0], y[:1], y, optimize=True)
+np.linalg.multi_dot([y, x.T, x, y]); np.lib.stride_tricks.sliding_window_view(x, (2, 2), (1, 1))
+np.lib.stride_tricks.sliding_window_view(y, 3) @ x; 1 - xo.logsumexp(y, 1, b=x * x)
 """
 FIXED = """
 np.repeat(x, [1, 0, 2], 0); sum(x); len(x) * y; x[np.arange(len(x)), 0]; np.delete(x, [0, 2], 1)
-np.cumprod(x * MASK, 1); x.cumprod(); np.logaddexp.accumulate(x); np.maximum.accumulate(y)
+x.sum().cumprod(0); np.cumprod(x * MASK, 1); x.cumprod(); np.logaddexp.accumulate(x)
+np.maximum.accumulate(y)
 np.pad(x, 2, "reflect"); np.pad(x, ((0, 0), (1, 5)), "edge")
 """
 if hasattr(np, "matvec"):
@@ -73,6 +91,9 @@ np.argmin(x, -1); (x > 0).any(1); np.all(x > -9); (x > 0).sum(); (x > 0).mean(0)
 x.astype(np.float32) * np.float64(2); (x > 0).astype(np.uint8) + 1; np.sign(x); np.round(x, 1)
 np.add(x, y, dtype=np.float32); x.astype(np.uint8) < -1; x + 1j * y; np.count_nonzero(x > 0, 1)
 np.select([x > 0, x < -1], [x.astype("f"), 1]); np.median(np.where(MASK, x, np.nan), 0)
+np.stack([x, x], dtype="f"); np.hstack([y, y], dtype=int, casting="unsafe"); x.var(dtype="f")
+np.isclose(np.where(MASK, x, np.nan), np.nan, equal_nan=True); np.linalg.norm(y, 0)
+np.einsum("ij,j", x, y, dtype="f", casting="same_kind"); np.argsort(x > 0, stable=True)
 np.argsort(x); x.round(); np.isclose(x, y, 1); np.add.reduce(x); np.maximum.reduce(x, 1)
 """
 
@@ -82,6 +103,8 @@ def cases(text):
 
 
 def as_function(case):
+    if np.__version__ < "2.1" and re.search("stable=|correction=|mean=|upper=|copy=True", case):
+        pytest.skip("needs a newer NumPy")
     return eval(f"lambda x, y: {case}")
 
 
@@ -149,6 +172,15 @@ def test_indexed_updates(key, method, scalar):
     assert_gradients(update, x, y)
 
 
+@pytest.mark.parametrize("rows", [2, 100_000])
+@pytest.mark.parametrize("shape", [(3,), (1, 3), (1,), ()])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_added_values_broadcast(rows, shape, dtype):
+    index, y = np.tile([[0, 1, 2], [2, 1, 0]], (rows // 2, 1)), normal(*shape).astype(dtype)
+    expected = np.bincount(index.ravel(), np.broadcast_to(y, index.shape).ravel()).astype(dtype)
+    assert_same(xo.lazy(np.zeros(3, dtype)).at[index].add(y).eval(), expected, 1e-6)
+
+
 def test_ties_share_the_gradient():
     x = np.array([0.0, 2.0, 2.0])
     assert_same(xo.grad(np.max)(x), [0, 0.5, 0.5])
@@ -199,6 +231,9 @@ def test_power_at_zero():
         ("np.subtract.reduce(x)", "subtract.reduce"),
         ("np.exp(x, where=MASK)", "where="),
         ("x.sum(out=np.ones(()))", "out"),
+        ("np.cumsum(x, 0, None, np.ones((3, 4)))", "cumsum.*out="),
+        ("np.nan_to_num(x, copy=False)", "copy=False"),
+        ("np.pad(x, 1, 'reflect', reflect_type='odd')", "reflect_type"),
         ("np.sum([x, x])", "np.stack"),
         ("x[x > 0]", "np.where"),
         ("x.__setitem__(0, 1)", r"\.at"),

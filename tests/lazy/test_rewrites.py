@@ -70,9 +70,22 @@ CASES = {
         "1 / (2 + np.exp(x)); (1 + np.exp(x)) / 2; (1 + np.exp(x)) ** -2",
     ),
     "log_of_sigmoid": (
-        "np.log(1 / (1 + np.exp(-x))); np.log(1 - 1 / (1 + np.exp(-x)))",
-        "np.log(2 - 1 / (1 + np.exp(-x))); np.log(2 / (1 + np.exp(-x)))",
+        "np.log(1 / (1 + np.exp(-x))); np.log(1 - 1 / (1 + np.exp(-x)))"
+        "; np.log1p(-1 / (1 + np.exp(-x)))",
+        "np.log(2 - 1 / (1 + np.exp(-x))); np.log(2 / (1 + np.exp(-x)))"
+        "; np.log1p(1 / (1 + np.exp(-x)))",
     ),
+    "fuse_log1mexp": (
+        "np.log(1 - np.exp(-1 - x * x)); np.log1p(-np.exp(-abs(x))); np.log(np.expm1(abs(x)))"
+        "; np.log(np.exp(1 + x * x) - 1); np.log1p(-(MASK * np.exp(-abs(x))))",
+        "np.log(2 - np.exp(-abs(x))); np.log1p(np.exp(x) - 1); np.log1p(np.expm1(x))",
+    ),
+    "weaken_product": (
+        "xo.grad(lambda x: np.sin(x).mean())(x)",
+        "xo.grad(lambda x: (t * np.sin(x)).max())(x)",
+    ),
+    "multiply_while_adding": (None, None),
+    "order_einsum": (None, None),
     "cancel_signs": ("-(-x); x + -t; x - -t; -1 * x", "-x - t; x + -(t > 0).astype('B')"),
     "reciprocal_to_division": (
         "np.exp(x) * (1 / total(np.exp(x)))",

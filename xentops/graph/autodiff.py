@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._array_methods import call_traced
-from .._op import GRADIENT, RESULT, Expr, as_expr, defer_gradients, is_floating, results
+from .._op import GRADIENT, RESULT, VARIABLE, Expr, as_expr, defer_gradients, is_floating, results
 from .._origins import inheriting
-from ..ops.basics.elementwise import astype
-from ..ops.basics.layout import zeros
+from ..ops.basics.elementwise import ASTYPE, astype, gradient_dtype
+from ..ops.basics.layout import RESHAPE, TRANSPOSE, zeros
 from ..ops.basics.reductions import unbroadcast
 from ..shape import ShapeError
 from .rewriting import transform
@@ -102,13 +102,22 @@ def _backward(mark: Expr) -> tuple[Expr, ...]:
             pulled = _pull_back(node, upstreams[node], wanted)
             for x, needed, g in zip(node.inputs, wanted, pulled, strict=True):
                 if needed and g is not None:
-                    g = astype(unbroadcast(as_expr(g), x.shape), x.dtype)
+                    g = as_expr(g)
+                    g = unbroadcast(g if g.shape == x.shape else _widened(g), x.shape)
+                    g = g if g.dtype == x.dtype else astype(g, gradient_dtype(x.dtype))
                     upstreams[x] = _add(upstreams.get(x), g)
-    return tuple(upstreams[x] if x in upstreams else zeros(x.shape, x.dtype) for x in wrt)
+    return tuple(
+        astype(upstreams[x], x.dtype) if x in upstreams else zeros(x.shape, x.dtype) for x in wrt
+    )
+
+
+def _widened(g: Expr) -> Expr:
+    """Half precision is rounded to once, at the end, and is widened before any arithmetic."""
+    return astype(g, gradient_dtype(g.dtype))
 
 
 def _add(total: Expr | None, g: Expr) -> Expr:
-    return g if total is None else total + g
+    return g if total is None else _widened(total) + _widened(g)
 
 
 def _pull_back(node: Expr, upstream: Any, wanted: list[bool]) -> Sequence[Any]:
@@ -118,6 +127,14 @@ def _pull_back(node: Expr, upstream: Any, wanted: list[bool]) -> Sequence[Any]:
         error = TypeError(f"{node.op.name} cannot be differentiated: {reason}")
         node.origin.blame(error)
         raise error
+
+    def fitted(g: Expr | None, y: Expr) -> Expr | None:
+        if g is None or node.op in (ASTYPE, RESHAPE, TRANSPOSE, VARIABLE):
+            return g
+        return astype(g, y.dtype) if node.op.opaque else _widened(g)
+
     if type(upstream) is list:
-        return pullback(node.inputs, results(node), tuple(upstream), wanted, **node.params)
-    return pullback(node.inputs, node, upstream, wanted, **node.params)
+        outputs = results(node)
+        upstream = tuple(map(fitted, upstream, outputs))
+        return pullback(node.inputs, outputs, upstream, wanted, **node.params)
+    return pullback(node.inputs, node, fitted(upstream, node), wanted, **node.params)

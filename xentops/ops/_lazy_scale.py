@@ -11,6 +11,7 @@ from .._arrays import Array
 from .._numbers import as_operand
 from .._op import Expr, Op, Spec, as_expr
 from ._dtypes import compute_dtype, is_real, result_dtype
+from ._strong import times
 
 
 @np.errstate(all="ignore")
@@ -20,9 +21,7 @@ def _impl(x: Array, scale: Array, out: Array | None = None) -> Any:
 
 def _pullback(inputs: Sequence[Any], _output: Any, upstream: Any, _wanted: Any) -> Sequence[Any]:
     x, scale = inputs
-    # Masked entries and ignored rows may hold -inf or NaN, which a plain product would pass on.
-    seen = np.where((upstream != 0) | np.isfinite(x), x, 0)
-    return upstream * scale, upstream * seen
+    return times(upstream, scale), times(upstream, x)
 
 
 SCALED = Op(

@@ -27,6 +27,7 @@ from ._dtypes import FLOAT32, DType, precision_of, result_dtype
 from ._lazy_scale import with_scale
 from ._results import deliver, new_rows, writable_target
 from ._rules import Described, axis_bits, cached, class_axes, describe, names_errors
+from ._strong import times
 from .softmax import SOFTMAX, check_logits, logits_pullback
 
 DOUBTFUL = 2  # the kernel's sign for a row whose weights cancelled or overflowed
@@ -188,38 +189,48 @@ def _pullback(
     inputs: Sequence[Any],
     output: Any,
     upstream: Any,
-    wanted: Sequence[bool],
+    _wanted: Any,
     axis: Axis,
     scale: float,
     keepdims: bool,
     return_sign: bool,
 ) -> Sequence[Any]:
     x, bias, where, b = inputs
-    sign = 1
     if return_sign:
-        (output, sign), upstream = output, upstream[0]
-        if upstream is None:
+        if upstream[0] is None:
             return None, None, None, None
+        output, upstream = output[0], times(upstream[0], output[1])
     axes = class_axes(axis, max(x.ndim, 0 if b is None else b.ndim))
-    output, upstream = (
-        a if keepdims else np.expand_dims(a, axes) for a in (output, upstream * sign)
-    )
-    empty = output == -np.inf
-    present = ~empty if where is None else where & ~empty
+    output, upstream = (a if keepdims else np.expand_dims(a, axes) for a in (output, upstream))
     if b is None:
-        dz = SOFTMAX(x, bias, present, axis=axis, scale=scale) * upstream
+        present = output != -np.inf if where is None else where & (output != -np.inf)
+        dz = times(SOFTMAX(x, bias, present, axis=axis, scale=scale), upstream)
         return *logits_pullback(dz, scale), None
-    z = x.astype(output.dtype) * scale
-    z = np.broadcast_arrays(z, b)[0]
-    z = z if bias is None else z + bias
-    shifted = np.where(present, z - np.where(empty, 0, output), -np.inf)
-    # A zero weight also removes an entry that is NaN, or whose exponential overflows.
-    harmless = shifted < (700 if output.dtype.itemsize >= 8 else 10)
-    dz = b * np.exp(np.where((b != 0) | harmless, shifted, -np.inf)) * upstream
-    *_, b_wanted = wanted
-    return *logits_pullback(dz, scale), np.exp(shifted) * upstream if b_wanted else None
+    z = x.astype(upstream.dtype) * scale
+    z = z if bias is None else z + bias.astype(z.dtype)
+    z = z if where is None else np.where(where, z, -np.inf)
+    shares = _SHARES(np.broadcast_arrays(z, b)[0], output, b, axis=axis)
+    return *logits_pullback(times(times(b, shares), upstream), scale), times(shares, upstream)
 
 
+@np.errstate(all="ignore")
+def _compute_shares(z: Array, total: Array, b: Array, axis: Axis) -> Any:
+    """Return exp(z - total), for the logsumexp of z with weights b, or 0 if that is -inf."""
+    shifted = np.asarray(z - total)
+    if np.count_nonzero(abs(total) > 32):  # so large that its rounding error would show
+        lost, _ = _impl(shifted, None, None, b, axis, 1.0, keepdims=True, return_sign=True)
+        shifted -= np.where(np.isfinite(lost), lost, 0)
+        np.copyto(shifted, -np.inf, where=total == -np.inf)
+    return np.exp(shifted, out=shifted)
+
+
+_SHARES = Op(
+    "logsumexp_shares",
+    ("z", "total", "b"),
+    lambda z, total, b, axis: z.spec,
+    _compute_shares,
+    lambda inputs, y, g, wanted, axis: [dz := times(g, y), -dz, None],
+)
 LOGSUMEXP = Op("logsumexp", ("x", "bias", "where", "b"), _infer, _impl, _pullback)
 
 

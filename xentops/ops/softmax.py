@@ -105,11 +105,10 @@ def _softmax_op(name: str, log: bool) -> Op:
         return result if (out is None and ndim) or result is out else deliver(result, out)
 
     def pullback(
-        inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float
+        _inputs: Sequence[Any], y: Any, upstream: Any, _wanted: Any, axis: Axis, scale: float
     ) -> Sequence[Any]:
-        _, _, where = inputs
-        dy = upstream if where is None else np.where(where, upstream, 0)
-        return logits_pullback((LOG_SOFTMAX_GRAD if log else SOFTMAX_GRAD)(y, dy, axis=axis), scale)
+        dz = (LOG_SOFTMAX_GRAD if log else SOFTMAX_GRAD)(y, upstream, axis=axis)
+        return logits_pullback(dz, scale)
 
     return Op(name, ("x", "bias", "where"), infer, impl, pullback, in_place=(0,))
 

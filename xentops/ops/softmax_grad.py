@@ -24,6 +24,7 @@ from ._rules import (
     class_axes,
     names_errors,
 )
+from ._strong import times
 
 
 @names_errors
@@ -56,8 +57,8 @@ def _softmax_grad_pullback(
 ) -> Sequence[Any]:
     y, dy = inputs
     axes = class_axes(axis, y.ndim)
-    centred = dy - np.sum(y * dy, axis=axes, keepdims=True)
-    for_y = upstream * centred - dy * np.sum(upstream * y, axis=axes, keepdims=True)
+    centred = dy - np.sum(times(y, dy), axis=axes, keepdims=True)
+    for_y = times(upstream, centred) - times(dy, times(upstream, y).sum(axes, keepdims=True))
     return for_y, SOFTMAX_GRAD(y, upstream, axis=axis)
 
 
@@ -66,9 +67,10 @@ def _log_softmax_grad_pullback(
 ) -> Sequence[Any]:
     y, dy = inputs
     axes = class_axes(axis, y.ndim)
-    weighted = upstream * np.exp(y)
-    total = np.sum(np.broadcast_to(dy, y.shape), axis=axes, keepdims=True)
-    return -weighted * total, upstream - np.sum(weighted, axis=axes, keepdims=True)
+    upstream, dy = (np.where(y == -np.inf, 0, x) for x in (upstream, dy))  # absent entries
+    weighted = times(upstream, np.exp(y))
+    for_dy = np.where(y == -np.inf, 0, upstream - np.sum(weighted, axis=axes, keepdims=True))
+    return times(weighted, -np.sum(dy, axis=axes, keepdims=True)), for_dy
 
 
 SOFTMAX_GRAD = _grad_op("softmax_grad", False, _softmax_grad_pullback)

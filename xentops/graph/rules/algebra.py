@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from ..._op import CONSTANT, VARIABLE, Expr, Spec, as_expr, defer, is_floating
 from ..._snapshots import SMALL_BYTES
+from ...ops._strong import over, times
 from ...ops.basics import (
     ADD,
     ARANGE,
@@ -31,7 +33,8 @@ from ...ops.basics import (
 )
 from ...ops.basics.elementwise import ufunc_op
 from ...ops.basics.layout import broadcast_to, reshape, transpose
-from ...ops.basics.statistics import ROOT
+from ...ops.basics.statistics import NORM
+from ...ops.basics.window_views import OVERLAP_ADD
 from ...shape import Slice, element_count, is_symbolic
 from ..rewriting import rewrite, used_once
 from .matching import either_order, is_real, number
@@ -87,6 +90,14 @@ def drop_neutral_operand(node: Expr) -> Any:
     return None
 
 
+@rewrite(times, over)
+def weaken_product(node: Expr) -> Any:
+    """A strong product or quotient with a finite constant other than 0 -> the plain one."""
+    if any((c := number(x)) and math.isfinite(c) for x in node.inputs):
+        return defer(MULTIPLY if node.op is times else DIVIDE, node.inputs, {})
+    return None
+
+
 @rewrite(ASTYPE)
 def drop_same_cast(node: Expr) -> Any:
     """A cast to the same dtype -> its input."""
@@ -129,7 +140,8 @@ def gather_builtin_sum(node: Expr) -> Any:
 @rewrite(ufunc_op(np.square))
 def square_of_norm(node: Expr) -> Any:
     """norm(x) ** 2 -> sum(x ** 2), which is smooth at 0, and so std(x) ** 2."""
-    return node.inputs[0].inputs[0] if node.inputs[0].op is ROOT else None
+    (norm,) = node.inputs
+    return norm.inputs[0] if norm.op is NORM and norm.params["order"] == 2 else None
 
 
 @rewrite(NEGATIVE, ADD, SUBTRACT, MULTIPLY)
@@ -181,7 +193,7 @@ def postpone_broadcast(node: Expr) -> Any:
     if not (isinstance(node.op.impl, np.ufunc) and not node.op.impl.signature):
         if node.op is RESHAPE and node.inputs[0].inputs[0].size == 1:
             return broadcast_to(reshape(node.inputs[0].inputs[0], ()), node.shape)
-        if node.op not in (WHERE, ASTYPE):
+        if node.op not in (WHERE, ASTYPE, times, over):
             return None
     inputs = [x.inputs[0] if x.op is BROADCAST_TO else x for x in node.inputs]
     return broadcast_to(defer(node.op, inputs, node.params), node.shape)
@@ -195,6 +207,16 @@ def limit_to_clip(node: Expr) -> Any:
             endless = np.array(np.inf, x.dtype)
             limits = (limit, endless) if node.op is MAXIMUM else (-endless, limit)
             return defer(CLIP, (x, *limits), {})
+    return None
+
+
+@rewrite(OVERLAP_ADD, stage="finish")
+def multiply_while_adding(node: Expr) -> Any:
+    """overlap_add(a * b) -> overlap_add(a, b), which never holds all the windows' products."""
+    product, factor = node.inputs
+    if factor is None and product.op is times and used_once(product):
+        factors = [broadcast_to(x.astype(node.dtype), product.shape) for x in product.inputs]
+        return defer(OVERLAP_ADD, factors, node.params)
     return None
 
 

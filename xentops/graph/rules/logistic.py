@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ..._op import Expr
-from ...ops.basics import ADD, DIVIDE, EXP, LOG, POWER, RECIPROCAL, SUBTRACT, SUM
+from ...ops.basics import ADD, DIVIDE, EXP, LOG, NEGATIVE, POWER, RECIPROCAL, SUBTRACT, SUM
 from ...ops.basics.elementwise import ufunc_op
-from ...ops.basics.logistic import SIGMOID, sigmoid, softplus
+from ...ops.basics.logistic import LOG1MEXP, SIGMOID, sigmoid, softplus
 from ..rewriting import rewrite
 from .matching import either_order, is_kernel_float, number, unreshaped
 from .softmax import exponent, is_exp
 
+LOG1P = ufunc_op(np.log1p)
 _MOST_TERMS = 8  # keeps the search short on a long chain of additions
 
 
@@ -40,7 +41,7 @@ def _logarithm(node: Expr) -> Any:
     return exponent(node) if is_exp(node) else np.log(node)
 
 
-@rewrite(LOG, ufunc_op(np.log1p), stage="stabilize")
+@rewrite(LOG, LOG1P, stage="stabilize")
 def fuse_logaddexp(node: Expr) -> Any:
     """log(1 + exp(x)) -> softplus(x), and log(exp(a) + exp(b)) -> logaddexp(a, b)."""
     (total,) = node.inputs
@@ -66,14 +67,35 @@ def fuse_sigmoid(node: Expr) -> Any:
     return None if getattr(above, "op", None) is EXP else above * sigmoid(-exponent(e))
 
 
-@rewrite(LOG, stage="stabilize")
+def _taken_from_one(log: Expr) -> Expr | None:
+    """Return p if `log` is log(1 - p) or log1p(-p)."""
+    (x,) = log.inputs
+    if log.op is LOG1P:
+        return x.inputs[0] if x.op is NEGATIVE else None
+    return x.inputs[1] if x.op is SUBTRACT and number(x.inputs[0]) == 1 else None
+
+
+@rewrite(LOG, LOG1P, stage="stabilize")
 def log_of_sigmoid(node: Expr) -> Any:
     """log(sigmoid(x)) -> -softplus(-x), and log(1 - sigmoid(x)) -> -softplus(x)."""
-    (p,) = node.inputs
-    complement = p.op is SUBTRACT and number(p.inputs[0]) == 1
-    p = p.inputs[1] if complement else p
+    complement = _taken_from_one(node)
+    p = node.inputs[0] if complement is None else complement
     from_scipy = isinstance(p.op.impl, np.ufunc) and p.op.name == "expit"
-    if p.op is not SIGMOID and not from_scipy:
+    if (p.op is not SIGMOID and not from_scipy) or (node.op is LOG1P and complement is None):
         return None
     x = p.inputs[0].astype(p.dtype)
-    return -softplus(x if complement else -x)
+    return -softplus(-x if complement is None else x)
+
+
+@rewrite(LOG, LOG1P, stage="stabilize")
+def fuse_log1mexp(node: Expr) -> Any:
+    """log(1 - exp(x)) -> log1mexp(x), and log(exp(x) - 1) -> x + log1mexp(-x)."""
+    if (e := _taken_from_one(node)) is not None:
+        return LOG1MEXP(exponent(e)) if is_exp(e) else None
+    (inner,) = node.inputs
+    if node.op is LOG and inner.op is SUBTRACT and number(inner.inputs[1]) == 1:
+        e = inner.inputs[0]
+        return (x := exponent(e)) + LOG1MEXP(-x) if is_exp(e) and e.op is EXP else None
+    if node.op is LOG and inner.op is ufunc_op(np.expm1) and is_kernel_float(inner):
+        return (x := inner.inputs[0].astype(inner.dtype)) + LOG1MEXP(-x)
+    return None

@@ -44,7 +44,7 @@ def axes_of(node: Expr) -> Axes:
     """Return the axes that a reduction, or one of the softmax family, works along."""
     if "axes" in node.params:
         return node.params["axes"]
-    return class_axes(node.params["axis"], node.inputs[0].ndim)
+    return class_axes(node.params["axis"], max(x.ndim for x in node.inputs if x is not None))
 
 
 def axis_param(axes: Axes) -> Any:

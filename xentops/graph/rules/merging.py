@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from ..._op import Expr, Op, defer
 from ..._origins import inheriting
+from ...ops._strong import times
 from ...ops.basics.layout import reshape
 from ...ops.windows.pooling import MAX_POOL
 from ..rewriting import Fired, transform
@@ -76,6 +77,7 @@ def _joined(members: list[Expr], upstream: Expr | None) -> dict[Expr, tuple[Expr
         for node in members:
             found, own = [rest[wrt.index(name)] for name in node.params["wrt"]], node.inputs[-1]
             if own is not upstream and own is not None:
-                found = [(g * reshape(own, ()).astype(loss.dtype)).astype(g.dtype) for g in found]
+                factor = reshape(own, ()).astype(loss.dtype)
+                found = [times(g, factor).astype(g.dtype) for g in found]
             replaced[node] = loss, *found, *rest[len(wrt) :]
         return replaced

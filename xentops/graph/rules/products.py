@@ -1,4 +1,4 @@
-"""Indexing a matrix product's operands instead of the product."""
+"""Cheaper ways to a matrix product: the best order, and indexing the operands instead."""
 
 from __future__ import annotations
 
@@ -6,10 +6,17 @@ from typing import Any
 
 from ..._op import Expr, defer
 from ...ops.basics import ARRAY, DOT, INDEX, MATMUL
+from ...ops.basics.einsum import EINSUM, contracted
 from ...ops.basics.layout import reshape
 from ...ops.basics.products import contracted_axis
 from ...shape import Slice, is_symbolic
 from ..rewriting import rewrite, used_once
+
+
+@rewrite(EINSUM)
+def order_einsum(node: Expr) -> Any:
+    """An einsum whose sizes are known by now -> matrix products in the best order."""
+    return contracted(node.inputs, node.params["terms"])
 
 
 def _sources(product: Expr) -> list[tuple[int | None, int | None]]:

@@ -4,7 +4,7 @@ Importing this package registers its handlers with `Expr`. Only what needs its o
 is an op; the rest is written in terms of those, which leaves the rewrites fewer spellings to know.
 """
 
-from . import arranging, einsum, linalg, ufunc_methods
+from . import arranging, einsum, keywords, linalg, ufunc_methods, window_views
 from .elementwise import (
     ADD,
     ASTYPE,
@@ -58,4 +58,7 @@ __all__ = [
     "einsum",
     "linalg",
     "ufunc_methods",
+    "window_views",
 ]
+
+keywords.complete_signatures()

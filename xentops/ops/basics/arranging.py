@@ -26,19 +26,21 @@ from .selecting import take
 
 
 @handles(np.stack)
-def _stack(arrays: Sequence[Any], axis: int = 0) -> Expr:
-    return concatenate([expand_dims(a, axis) for a in arrays], axis)
+def _stack(
+    arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Expr:
+    return concatenate([expand_dims(a, axis) for a in arrays], axis, dtype=dtype, casting=casting)
 
 
 @handles(np.vstack)
-def _vstack(tup: Sequence[Any]) -> Expr:
-    return concatenate([atleast_2d(a) for a in tup])
+def _vstack(tup: Sequence[Any], **options: Any) -> Expr:
+    return concatenate([atleast_2d(a) for a in tup], **options)
 
 
 @handles(np.hstack)
-def _hstack(tup: Sequence[Any]) -> Expr:
+def _hstack(tup: Sequence[Any], **options: Any) -> Expr:
     parts = [atleast_1d(a) for a in tup]
-    return concatenate(parts, int(parts[0].ndim > 1))
+    return concatenate(parts, int(parts[0].ndim > 1), **options)
 
 
 @handles(np.column_stack)
@@ -102,7 +104,7 @@ HANDLERS[newer(np, "unstack")] = lambda x, *, axis=0: tuple(moveaxis(x, axis, 0)
 
 @handles(np.repeat)
 def _repeat(a: Expr, repeats: Any, axis: int | None = None) -> Expr:
-    a = ravel(a) if axis is None else a
+    a = ravel(a) if axis is None or not a.ndim else a
     axis = one_axis(axis or 0, a.ndim)
     if np.ndim(repeats):
         return take(a, np.repeat(np.arange(a.shape[axis]), repeats), axis)
@@ -171,17 +173,3 @@ def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False, copy: bool =
     layouts = np.meshgrid(*[[]] * len(xi), indexing=indexing, sparse=True)  # type: ignore[call-overload]
     grids = [reshape(x, [n or -1 for n in like.shape]) for x, like in zip(xi, layouts, strict=True)]
     return tuple(grids) if sparse else np.broadcast_arrays(*grids)
-
-
-@handles(np.lib.stride_tricks.sliding_window_view)
-def _sliding_window_view(x: Expr, window_shape: Any, axis: Any = None) -> Expr:
-    widths = as_shape(window_shape)
-    axes = [one_axis(i, x.ndim) for i in np.ravel(range(x.ndim) if axis is None else axis)]
-    if len(widths) != len(axes):
-        raise ShapeError(f"sliding_window_view: give a width for each of {len(axes)} axes")
-    for i, width in zip(axes, widths, strict=True):
-        if not at_least(x.shape[i], width):
-            raise ShapeError(f"sliding_window_view: a window of {widths} does not fit the array")
-        positions = arange(x.shape[i] - width + 1)[:, None] + arange(width)
-        x = moveaxis(take(x, positions, i), i + 1, -1)
-    return x

@@ -53,19 +53,24 @@ def _broadcast_arrays(*args: Any) -> tuple[Expr, ...]:
     return tuple(broadcast_to(a, shape) for a in args)
 
 
-@handles(np.atleast_1d)
 def atleast_1d(a: Any) -> Expr:
     return a if (a := as_expr(a)).ndim else a[None]
 
 
-@handles(np.atleast_2d)
 def atleast_2d(a: Any) -> Expr:
     return a if (a := atleast_1d(a)).ndim > 1 else a[None]
 
 
-@handles(np.atleast_3d)
 def atleast_3d(a: Any) -> Expr:
     return a if (a := atleast_2d(a)).ndim > 2 else a[..., None]
+
+
+def _for_each(function: Any) -> Any:
+    return lambda *arys: function(*arys) if len(arys) == 1 else tuple(map(function, arys))
+
+
+for _function in atleast_1d, atleast_2d, atleast_3d:
+    handles(getattr(np, _function.__name__))(_for_each(_function))
 
 
 @handles(np.swapaxes)

@@ -26,6 +26,11 @@ def _loop_dtypes(ufunc: np.ufunc, *given: Any) -> tuple[np.dtype[Any], ...]:
     return ufunc.resolve_dtypes((*given, None))
 
 
+def gradient_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Return the dtype of a backward pass, in which half precision would stall or underflow."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 else dtype
+
+
 def ufunc_op(ufunc: np.ufunc) -> Op:
     """Return the one op that applies an elementwise `ufunc`."""
     if ufunc in _UFUNC_OPS:
@@ -38,6 +43,10 @@ def ufunc_op(ufunc: np.ufunc) -> Op:
         return Spec(broadcast_shapes(*[x.shape for x in inputs]), dtype)
 
     def pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
+        dtype = gradient_dtype(y.dtype)
+        if ufunc is not np.multiply:  # which reads a mask as it is
+            inputs = [astype(x, dtype) for x in inputs]
+        y = y if y.dtype == dtype else ufunc(*inputs)
         rules = zip(GRADIENTS[ufunc.__name__], wanted, strict=True)
         return [rule(g, y, *inputs) if rule and needed else None for rule, needed in rules]
 

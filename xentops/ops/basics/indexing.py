@@ -15,7 +15,7 @@ import numpy as np
 from ..._array_methods import handles
 from ..._arrays import Array
 from ..._numbers import as_operand
-from ..._op import CONSTANT, Expr, Op, Spec, as_expr, defer
+from ..._op import CONSTANT, Expr, Op, Spec, as_expr, defer, is_floating
 from ...shape import (
     Shape,
     ShapeError,
@@ -26,12 +26,14 @@ from ...shape import (
     at_least,
     broadcast_shapes,
     broadcasts_to,
+    element_count,
 )
 from .elementwise import astype, where
 from .layout import arange, reshape, zeros
 
 ARRAY = "<array>"
 _WHOLE = Slice()
+_CROWDED = 256  # terms for each entry
 Index = tuple[Any, ...]
 
 
@@ -197,21 +199,40 @@ def _infer_scatter(x: Expr, y: Expr, *arrays: Expr, index: Index) -> Spec:
     return Spec(x.shape, x.dtype)
 
 
-def _scatter_add(x: Array, y: Array, *arrays: Array, index: Index, out: Any = None) -> Array:
-    out = x.copy() if out is None else out
-    key = _numpy_key(index, arrays)
+def _prepare_scatter_add(x: Any, y: Any, *arrays: Any, index: Index) -> Callable[..., Any]:
+    selected = _selected_shape(x.shape, index, arrays)
     whole_rows = len(index) > 1 and index == (ARRAY,) + (_WHOLE,) * (len(index) - 1)
-    if whole_rows and out.flags.c_contiguous and out.size:
-        # An embedding's gradient. Only with one flat index does `add.at` take its quick loop.
-        width, rows = out[0].size, np.arange(len(out))[arrays[0]]
-        flat = rows[..., None] * width + np.arange(width)
-        values = np.broadcast_to(y, rows.shape + out.shape[1:])
-        np.add.at(out.reshape(-1), flat.ravel(), values.ravel())
-    elif arrays:
-        np.add.at(out, key, y)
-    else:
-        out[key] += y
-    return out
+    # A running sum of many terms drifts in a narrow dtype, and then stalls.
+    crowded = element_count(selected) > _CROWDED * element_count(x.shape)
+    widens = crowded and is_floating(x.dtype) and x.dtype.itemsize < 8
+
+    def add_at(out: Array, y: Array, arrays: Sequence[Array]) -> Array:
+        # `add.at` reads past the end of some values that it should broadcast.
+        y = y if y.shape in ((), selected) else np.broadcast_to(y, selected)
+        if whole_rows and out.flags.c_contiguous and out.size:
+            # An embedding's gradient. Only with one flat index does `add.at` take its quick loop.
+            width, rows = out[0].size, np.arange(len(out))[arrays[0]]
+            flat = rows[..., None] * width + np.arange(width)
+            np.add.at(out.reshape(-1), flat.ravel(), y.ravel() if y.ndim else y)
+        else:
+            np.add.at(out, _numpy_key(index, arrays), y)
+        return out
+
+    def scatter_add(x: Array, y: Array, *arrays: Array, out: Any = None) -> Array:
+        out = x.copy() if out is None else out
+        if not arrays:
+            out[_numpy_key(index, ())] += y
+        elif widens:
+            out[...] = add_at(out.astype(float), y.astype(float), arrays)
+        else:
+            add_at(out, y, arrays)
+        return out
+
+    return scatter_add
+
+
+def _scatter_add(*arrays: Array, index: Index, out: Any = None) -> Any:
+    return _prepare_scatter_add(*arrays, index=index)(*arrays, out=out)
 
 
 def _scatter_set(x: Array, y: Array, *arrays: Array, index: Index, out: Any = None) -> Array:
@@ -236,7 +257,15 @@ def _set_pullback(inputs: Any, result: Expr, g: Expr, wanted: Any, index: Index)
     return gradients
 
 
-SCATTER_ADD = Op("at.add", (), _infer_scatter, _scatter_add, _add_pullback, in_place=(0,))
+SCATTER_ADD = Op(
+    "at.add",
+    (),
+    _infer_scatter,
+    _scatter_add,
+    _add_pullback,
+    prepare=_prepare_scatter_add,
+    in_place=(0,),
+)
 SCATTER_SET = Op("at.set", (), _infer_scatter, _scatter_set, _set_pullback, in_place=(0,))
 
 

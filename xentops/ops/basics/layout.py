@@ -130,9 +130,14 @@ CONCATENATE = Op(
 
 
 @handles(np.concatenate)
-def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Expr:
+def concatenate(
+    arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, casting: Any = "same_kind"
+) -> Expr:
     """Join arrays along an existing axis."""
     parts = [reshape(part, -1) if axis is None else as_expr(part) for part in arrays]
+    if dtype is not None or casting != "same_kind":
+        dtype = np.result_type(*{part.dtype for part in parts}) if dtype is None else dtype
+        parts = [part.astype(dtype, casting=casting) for part in parts]
     return defer(CONCATENATE, parts, {"axis": one_axis(axis or 0, parts[0].ndim)})
 
 

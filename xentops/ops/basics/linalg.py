@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._array_methods import HANDLERS, handles, newer
+from ..._arrays import Array
 from ..._op import Expr, Op, Spec, as_expr, defer
 from ...shape import (
     Axis,
@@ -17,25 +17,26 @@ from ...shape import (
     pad_shape,
     same_shape,
 )
-from .axes import ravel
-from .elementwise import astype
-from .layout import reshape
+from .._strong import careful_matmul, finite_test, normal_test, times
+from .elementwise import astype, where
+from .layout import arange, one_axis, reshape
 from .pointwise import real
-from .products import matmul, tensordot
-from .statistics import root, squared_magnitude
+from .products import matmul, strong_matmul, tensordot
+from .reductions import product_of_others
+from .statistics import NORM
 
 
 @handles(np.linalg.norm)
 def _norm(x: Expr, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Any:
     x = astype(x, float) if x.dtype.kind in "biu" else x
-    is_vector = len(normalize_axes(axis, x.ndim)) == 1
-    if ord is None or ord == (2 if is_vector else "fro"):
-        return root(squared_magnitude(x).sum(axis, keepdims=keepdims))
-    if not is_vector or ord in (0, -np.inf):
+    axes = normalize_axes(axis, x.ndim)
+    if ord is None or len(axes) == 1 or ord == "fro":
+        return _vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord in (None, "fro") else ord)
+    if len(axes) != 2 or ord not in (1, -1, np.inf, -np.inf):
         raise TypeError(f"linalg.norm with ord={ord!r} is not supported on these lazy values")
-    if ord == np.inf:
-        return abs(x).max(axis, keepdims=keepdims)
-    return (abs(x) ** ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    rows, columns = (one_axis(i, x.ndim) for i in (axes if axis is None else np.ravel(axis)))
+    sums = abs(x).sum(rows if abs(ord) == 1 else columns, keepdims=True)
+    return (sums.max if ord > 0 else sums.min)(axes, keepdims=keepdims)
 
 
 HANDLERS[np.outer] = lambda a, b: reshape(a, (-1, 1)) * reshape(b, (1, -1))
@@ -51,9 +52,13 @@ def _inner(a: Any, b: Any) -> Expr:
 
 @handles(newer(np.linalg, "vector_norm"))
 def _vector_norm(x: Expr, *, axis: Axis = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    if axis is None and ord != 2:
-        return reshape(_norm(ravel(x), ord), (1,) * x.ndim * keepdims)
-    return _norm(x, None if ord == 2 else ord, axis, keepdims)
+    x = astype(x, float) if x.dtype.kind in "biu" else abs(x) if x.dtype.kind == "c" else x
+    if ord in (np.inf, -np.inf):
+        return (abs(x).max if ord > 0 else abs(x).min)(axis, keepdims=keepdims)
+    if ord in (0, 1):
+        return (abs(x) if ord else x != 0).sum(axis, x.dtype, keepdims=keepdims)
+    total = (np.square(x) if ord == 2 else abs(x) ** float(ord)).sum(axis, keepdims=keepdims)
+    return NORM(total, x, astype(1, x.dtype), axes=normalize_axes(axis, x.ndim), order=float(ord))
 
 
 @handles(newer(np, "vecdot"))
@@ -62,7 +67,6 @@ def _vecdot(a: Any, b: Any) -> Expr:
 
 
 HANDLERS[newer(np, "matvec")] = lambda a, b: matmul(a, as_expr(b)[..., None])[..., 0]
-HANDLERS[np.linalg.multi_dot] = lambda arrays: functools.reduce(matmul, arrays)
 
 
 @handles(np.kron)
@@ -102,26 +106,93 @@ def _matrix_op(name: str, impl: Any, gradient: Any, scalar: bool = False) -> Any
     return lambda a: defer(op, (a,), {})
 
 
+def _compute_inverse(a: Array) -> Any:
+    """Give NaN for a singular matrix, which may be one of a stack that a mask discards."""
+    try:
+        return np.linalg.inv(a)
+    except np.linalg.LinAlgError:
+        with np.errstate(all="ignore"):
+            singular = (np.linalg.slogdet(a)[0] == 0)[..., None, None]
+        regular = np.where(singular, np.eye(a.shape[-1], dtype=a.dtype), a)
+        return np.where(singular, np.nan, np.linalg.inv(regular))
+
+
+def _sandwich(outer: Expr, g: Expr, right: Expr) -> Expr:
+    return strong_matmul(strong_matmul(outer.mT, g), right)
+
+
 def _cholesky_gradient(g: Expr, factor: Expr, a: Expr) -> Any:
     """LAPACK reads the lower triangle alone, so that is where the gradient goes."""
 
     def halved_lower(m: Any) -> Any:
         return (np.tril(m) + np.tril(m, -1)) / 2
 
-    inverse = _inv(factor)
-    both = inverse.mT @ halved_lower(factor.mT @ g) @ inverse
+    inverse = _inverse(factor)
+    both = _sandwich(inverse, halved_lower(strong_matmul(factor.mT, g)), inverse)
     return halved_lower(both + both.mT)
 
 
+def _prepare_cofactors(a: Any, det: Any) -> Any:
+    is_finite, is_normal = finite_test(det.dtype), normal_test(det.dtype)
+
+    def cofactors(a: Array, det: Array) -> Any:
+        if is_normal(abs(det)):
+            inverse = _compute_inverse(a)
+            if is_finite(inverse):
+                return np.multiply(inverse, det[..., None, None], out=inverse).swapaxes(-1, -2)
+        # Singular, or out of range. Those of a diagonal matrix need no division.
+        finite = np.isfinite(a).all((-1, -2), keepdims=True)
+        u, values, vh = np.linalg.svd(np.where(finite, a, 0))
+        others = product_of_others(values, (-1,)) * np.sign(np.linalg.det(u @ vh))[..., None]
+        result = np.where(finite, careful_matmul(times(u, others[..., None, :]), vh), np.nan)
+        blank = ~a.any(-1, keepdims=True)
+        return np.where(blank.sum(-2, keepdims=True) > blank, 0, result)
+
+    return cofactors
+
+
+def _cofactors_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
+    """They are linear in each other row, so put in one row of g at a time. No step divides."""
+    a, rows = inputs[0], arange(y.shape[-1])
+    replaced = (rows[:, None] == rows)[..., None]
+    stack = where(replaced, g[..., None, :, :], a[..., None, :, :])
+    return [where(replaced, 0, _COFACTORS(stack, _quiet_det(stack))).sum(-3), None]
+
+
+_COFACTORS: Op = Op(
+    "cofactors",
+    ("a", "det"),
+    lambda a, det: a.spec,
+    lambda a, det: _prepare_cofactors(a, det)(a, det),
+    _cofactors_pullback,
+    prepare=_prepare_cofactors,
+    takes_scalars=True,
+)
+
+
+def _inv_gradient(g: Expr, y: Expr, a: Expr) -> Expr:
+    return -_sandwich(y, g, y.mT)
+
+
+def _det_gradient(g: Expr, y: Expr, a: Expr) -> Expr:
+    return times(g[..., None, None], _COFACTORS(a, y))
+
+
 def _log_det_gradient(g: Expr, a: Expr) -> Expr:
-    return g[..., None, None] * _inv(a).mT
+    return times(g[..., None, None], _inverse(a).mT)
 
 
-_inv = _matrix_op("inv", np.linalg.inv, lambda g, y, a: -(y.mT @ g @ y.mT))
-_det = _matrix_op("det", np.linalg.det, lambda g, y, a: _log_det_gradient(g * y, a), scalar=True)
-handles(np.linalg.inv)(_inv)
-handles(np.linalg.det)(_det)
-handles(np.linalg.cholesky)(_matrix_op("cholesky", np.linalg.cholesky, _cholesky_gradient))
+_inverse = _matrix_op("inv_or_nan", _compute_inverse, _inv_gradient)
+_quiet_det = _matrix_op("quiet_det", np.errstate(all="ignore")(np.linalg.det), _det_gradient, True)
+_lower_factor = _matrix_op("cholesky", np.linalg.cholesky, _cholesky_gradient)
+handles(np.linalg.inv)(_matrix_op("inv", np.linalg.inv, _inv_gradient))
+handles(np.linalg.det)(_matrix_op("det", np.linalg.det, _det_gradient, scalar=True))
+
+
+@handles(np.linalg.cholesky)
+def _cholesky(a: Expr, *, upper: bool = False) -> Expr:
+    return _lower_factor(a.mT).mT if upper else _lower_factor(a)
+
 
 _SLOGDET = Op(
     "slogdet",
@@ -148,11 +219,29 @@ def _infer_solve(a: Expr, b: Expr) -> Spec:
 
 
 def _solve_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Expr]:
-    for_b = _solve(inputs[0].mT, g)
-    return [-(for_b @ y.mT), for_b]
+    for_b = _STRONG_SOLVE(inputs[0].mT, g)
+    return [-strong_matmul(for_b, y.mT), for_b]
+
+
+def _prepare_strong_solve(a: Any, b: Any) -> Any:
+    is_finite = finite_test(np.result_type(a.dtype, b.dtype))
+
+    def solve(a: Array, b: Array) -> Any:
+        result = np.linalg.solve(a, b)
+        return result if is_finite(result) else careful_matmul(_compute_inverse(a), b)
+
+    return solve
 
 
 _SOLVE = Op("solve", ("a", "b"), _infer_solve, np.linalg.solve, _solve_pullback)
+_STRONG_SOLVE = Op(
+    "strong_solve",
+    ("a", "b"),
+    _infer_solve,
+    lambda a, b: _prepare_strong_solve(a, b)(a, b),
+    _solve_pullback,
+    prepare=_prepare_strong_solve,
+)
 
 
 @handles(np.linalg.solve)

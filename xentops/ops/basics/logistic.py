@@ -1,13 +1,15 @@
-"""Sigmoid and softplus, which rewrites put in place of formulas that overflow."""
+"""Sigmoid, softplus and log1mexp, which rewrites put in place of formulas that overflow."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from ..._arrays import Array
 from ..._op import Expr, Op, defer
+from .._strong import kernel_ufunc, over, times
 
 
 def _compute_sigmoid(x: Array, out: Array | None = None) -> Array:
@@ -25,12 +27,47 @@ def _compute_softplus(x: Array, out: Array | None = None) -> Any:
     return np.add(positive, tail, out=tail if out is None else out)
 
 
+@np.errstate(divide="ignore")
+def _compute_log1mexp(x: Array) -> Any:
+    result = np.asarray(np.log1p(-np.exp(x)))
+    near = x > -math.log(2)
+    result[near] = np.log(-np.expm1(x[near]))
+    return result
+
+
+def _bell(x: Array, height: int, out: Array | None) -> Any:
+    e = np.exp(-abs(x))
+    return np.divide(height * e, np.square(1 + e), out=np.empty_like(x) if out is None else out)
+
+
+# From x, since y * (1 - y) and 1 - y * y cancel.
+SIGMOID_SLOPE = kernel_ufunc(
+    "sigmoid_slope",
+    ("x",),
+    lambda x, out=None: _bell(x, 1, out),
+    lambda inputs, y, g, wanted: [times(g, y * np.tanh(-0.5 * inputs[0]))],
+)
+TANH_SLOPE = kernel_ufunc(
+    "tanh_slope",
+    ("x",),
+    lambda x, out=None: _bell(x + x, 4, out),
+    lambda inputs, y, g, wanted: [times(-2 * g, y * np.tanh(inputs[0]))],
+)
+LOG1MEXP = Op(  # log(1 - exp(x))
+    "log1mexp",
+    ("x",),
+    lambda x: x.spec,
+    _compute_log1mexp,
+    lambda inputs, y, g, wanted: [
+        over(times(g, np.exp(x := inputs[0].astype(g.dtype))), -abs(np.expm1(x)))
+    ],
+)
 SIGMOID = Op(
     "sigmoid",
     ("x",),
     lambda x: x.spec,
     _compute_sigmoid,
-    lambda inputs, y, g, wanted: [g * y * (1 - y)],
+    lambda inputs, y, g, wanted: [times(g, SIGMOID_SLOPE(inputs[0].astype(g.dtype)))],
     in_place=(0,),
 )
 SOFTPLUS = Op(
@@ -38,7 +75,7 @@ SOFTPLUS = Op(
     ("x",),
     lambda x: x.spec,
     _compute_softplus,
-    lambda inputs, y, g, wanted: [g * sigmoid(inputs[0])],
+    lambda inputs, y, g, wanted: [times(g, sigmoid(inputs[0].astype(g.dtype)))],
     in_place=(0,),
 )
 

@@ -31,7 +31,13 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 
 
 @handles(np.nan_to_num)
-def _nan_to_num(x: Expr, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Expr:
+def _nan_to_num(
+    x: Expr, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Expr:
+    if not copy:
+        raise TypeError(
+            "nan_to_num: copy=False would write to a lazy value; use the result instead"
+        )
     if x.dtype.kind in "biu":
         return x
     x, largest = real(x, "nan_to_num"), np.finfo(x.dtype).max
@@ -57,10 +63,13 @@ def _round(a: Expr, decimals: int = 0) -> Any:
 
 
 @handles(np.isclose)
-def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+def _isclose(
+    a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Any:
     finite = np.isfinite(a) & np.isfinite(b)
     x, y = where(finite, a, 0.0), where(finite, b, 0.0)
-    return where(finite, abs(x - y) <= atol + rtol * abs(y), a == b)
+    same = (a == b) | (np.isnan(a) & np.isnan(b)) if equal_nan else a == b
+    return where(finite, abs(x - y) <= atol + rtol * abs(y), same)
 
 
 @handles(np.select)

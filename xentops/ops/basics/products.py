@@ -10,10 +10,12 @@ import numpy as np
 from ..._array_methods import handles
 from ..._op import Expr, Op, Spec, as_expr, defer
 from ...shape import ShapeError, broadcast_shapes, element_count, reduce_shape, same_shape
+from .._strong import careful_matmul, finite_test, times
 from .layout import TRANSPOSE, one_axis, reshape, transpose
 
 # `dot` starts sooner than `matmul`, but clears its result first, which shows above this size.
 _SMALL_PRODUCT = 4096
+_SMALL_OPERANDS = 4096  # reading this many values is quicker than silencing NumPy's warnings
 
 
 def contracted_axis(b: Expr) -> int:
@@ -38,21 +40,49 @@ def _prepare_matmul(a: Any, b: Any) -> Callable[..., Any]:
     return np.ndarray.dot if plain and a.shape[0] * b.shape[1] <= _SMALL_PRODUCT else np.matmul
 
 
+def _prepare_strong_matmul(a: Any, b: Any) -> Callable[..., Any]:
+    """Multiply as usual, and look at the operands or the result, whichever is less to read."""
+    multiply = _prepare_matmul(a, b)
+    quietly = np.errstate(invalid="ignore")(multiply)
+    batch = element_count(broadcast_shapes(a.shape[:-2], b.shape[:-2]))
+    entries = batch * element_count(a.shape[-2:-1] + b.shape[1:][-1:])
+    by_operands = element_count(a.shape) + element_count(b.shape) <= max(entries, _SMALL_OPERANDS)
+    is_finite = finite_test(np.result_type(a.dtype, b.dtype))
+
+    def product(a: Any, b: Any) -> Any:
+        if by_operands and is_finite(a) and is_finite(b):
+            return multiply(a, b)
+        result = quietly(a, b)
+        return result if is_finite(result) or np.isfinite(result).all() else careful_matmul(a, b)
+
+    return product
+
+
 def _matmul_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
     a, b = inputs
     if a.ndim == b.ndim == 1:
-        return [g * b, g * a]
+        return [times(g, b), times(g, a)]
     if b.ndim == 1:
-        return [g[..., None] * b, tensordot(g, a, g.ndim)]
+        return [times(g[..., None], b), _strong_tensordot(g, a, g.ndim)]
     if a.ndim == 1:
-        return [(b @ g[..., None])[..., 0], a[:, None] * g[..., None, :]]
+        return [strong_matmul(b, g[..., None])[..., 0], times(a[:, None], g[..., None, :])]
     if b.ndim > 2:
-        return [g @ b.mT, a.mT @ g]
+        return [strong_matmul(g, b.mT), strong_matmul(a.mT, g)]
     # One product over all the rows, laid out as the array behind `b` is.
     rows = (range(a.ndim - 1),) * 2
-    return [g @ b.T, tensordot(g, a, rows).T if b.op is TRANSPOSE else tensordot(a, g, rows)]
+    for_b = _strong_tensordot(g, a, rows).T if b.op is TRANSPOSE else _strong_tensordot(a, g, rows)
+    return [strong_matmul(g, b.T), for_b]
 
 
+# The product of a backward pass: a term with a zero factor is 0, whatever the other is.
+strong_matmul = Op(
+    "strong_matmul",
+    ("a", "b"),
+    _infer_matmul,
+    lambda a, b: _prepare_strong_matmul(a, b)(a, b),
+    _matmul_pullback,
+    prepare=_prepare_strong_matmul,
+)
 MATMUL = Op(
     "matmul", ("a", "b"), _infer_matmul, np.matmul, _matmul_pullback, prepare=_prepare_matmul
 )
@@ -69,8 +99,8 @@ def _dot_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any) -> list[Any]:
     from_a, from_b = range(a.ndim - 1), range(a.ndim - 1, g.ndim)
     kept_of_b = [axis for axis in range(b.ndim) if axis != contracted_axis(b)]
     return [
-        tensordot(g, b, (from_b, kept_of_b)),
-        transpose(tensordot(a, g, (from_a, from_a)), [*range(1, b.ndim - 1), 0, -1]),
+        _strong_tensordot(g, b, (from_b, kept_of_b)),
+        transpose(_strong_tensordot(a, g, (from_a, from_a)), [*range(1, b.ndim - 1), 0, -1]),
     ]
 
 
@@ -95,7 +125,14 @@ def dot(a: Any, b: Any) -> Expr:
 @handles(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
     """Sum products over pairs of axes."""
-    a, b = as_expr(a), as_expr(b)
+    return _tensordot(MATMUL, as_expr(a), as_expr(b), axes)
+
+
+def _strong_tensordot(a: Expr, b: Expr, axes: Any) -> Expr:
+    return _tensordot(strong_matmul, a, b, axes)
+
+
+def _tensordot(multiply: Op, a: Expr, b: Expr, axes: Any) -> Expr:
     if isinstance(axes, (int, np.integer)):
         axes = range(a.ndim - axes, a.ndim), range(axes)
     of_a, of_b = (
@@ -112,5 +149,5 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Expr:
         # With `summed` spelled out, a mismatch of named sizes becomes a check.
         return reshape(moved, (element_count(kept), element_count(summed)))
 
-    product = matmul(as_matrix(a, of_a), as_matrix(b, of_b).T)
+    product = multiply(as_matrix(a, of_a), as_matrix(b, of_b).T)
     return reshape(product, reduce_shape(a.shape, of_a) + reduce_shape(b.shape, of_b))

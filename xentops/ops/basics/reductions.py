@@ -5,6 +5,7 @@ The ops always drop their axes; ``keepdims`` is a reshape afterwards, just like 
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..._array_methods import handles
-from ..._op import Expr, Op, Spec, as_expr, defer
+from ..._arrays import Array
+from ..._op import Expr, Op, Spec, as_expr, defer, defer_gradients, variable
 from ...shape import (
     Axis,
     Shape,
@@ -26,11 +28,14 @@ from ...shape import (
 )
 from .._broadcast import sum_to_shape
 from .._rules import class_axes
-from .elementwise import astype, where
+from .._strong import times
+from .axes import moveaxis
+from .elementwise import astype
 from .layout import RESHAPE, broadcast_to, one_axis, reshape
 
 Axes = tuple[int, ...]
 _UFUNCS: dict[Op, np.ufunc] = {}
+_LONG_SUM = 4096  # terms, beyond which a running sum in float32 loses too much
 
 
 def _keep(reduced: Expr, x: Expr, axes: Axes) -> Expr:
@@ -73,22 +78,54 @@ def _prepare_sum(x: Spec, axes: Axes, dtype: np.dtype[Any]) -> Callable[..., Any
 def _extreme_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
     """Share the upstream among the entries that tie."""
     winners = (x == y) | (x != x)
-    return winners * (g / winners.sum(axes, g.dtype, keepdims=True))
+    return times(g / winners.sum(axes, g.dtype, keepdims=True), winners)
 
 
-def _product_gradient(g: Expr, y: Expr, x: Expr, axes: Axes) -> Expr:
-    """Multiply the other entries, never dividing by 0, in a form whose gradient is right too."""
+def _sum_of_others(terms: Any, axes: Axes) -> Any:
+    return terms.sum(axes, keepdims=True) - terms
+
+
+@np.errstate(all="raise")
+def product_of_others(x: Array, axes: Axes) -> Any:
+    """Return for each entry the product of the others, even if that of all is out of range."""
     is_zero = x == 0
-    nonzero, zero = where(is_zero, 1, x), where(is_zero, x, 0)
-    other_zeros = is_zero.sum(axes, keepdims=True) - is_zero
-    the_other_zero = zero.sum(axes, keepdims=True) - zero
-    factor = where(other_zeros == 0, 1, where(other_zeros == 1, the_other_zero, 0))
-    return g * nonzero.prod(axes, keepdims=True) / nonzero * factor
+    nonzero = np.where(is_zero, x.dtype.type(1), x) if np.count_nonzero(is_zero) else x
+    with contextlib.suppress(FloatingPointError):
+        total = np.multiply.reduce(nonzero, axes, keepdims=True)
+        if not np.count_nonzero(np.isnan(total)):
+            others = total / nonzero
+            return others if nonzero is x else others * (_sum_of_others(is_zero, axes) == 0)
+    with np.errstate(all="ignore"):
+        wide = abs(nonzero).astype(np.promote_types(x.dtype, float))
+        fractions, exponents = np.frexp(np.where(np.isfinite(x), wide, 1))
+        rest, whole = np.modf(_sum_of_others(np.log2(fractions), axes))
+        size = np.ldexp(np.exp2(rest), whole.astype(int) + _sum_of_others(exponents, axes))
+        for special, value in (np.isinf(x), np.inf), (np.isnan(x), np.nan), (is_zero, 0):
+            size = np.where(_sum_of_others(special, axes) > 0, value, size)
+        return np.where(_sum_of_others(x < 0, axes) % 2, -size, size).astype(x.dtype)
+
+
+def _others_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any, axes: Axes) -> list[Any]:
+    """Differentiate the running products from both ends, which neither divide nor cancel."""
+    if y.size == 0:
+        return [None]
+    x, count = variable(inputs[0]), element_count(y.shape[i] for i in axes)
+    rows, weights = (reshape(moveaxis(a, axes, range(len(axes))), (count, -1)) for a in (x, g))
+
+    def before(rows: Expr) -> Any:
+        return np.cumprod(np.concatenate([np.ones_like(rows[:1]), rows[:-1]]), 0)
+
+    return [*defer_gradients((before(rows) * before(rows[::-1])[::-1] * weights).sum(), [x])]
+
+
+_OTHERS = Op("prod_of_others", ("x",), lambda x, axes: x.spec, product_of_others, _others_pullback)
 
 
 SUM = _reduction("sum", np.add, lambda g, y, x, axes: broadcast_to(g, x.shape))
 SUM.prepare = _prepare_sum
-PROD = _reduction("prod", np.multiply, _product_gradient)
+PROD = _reduction(
+    "prod", np.multiply, lambda g, y, x, axes: times(g, _OTHERS(astype(x, g.dtype), axes=axes))
+)
 MAX = _reduction("max", np.maximum, _extreme_gradient)
 MIN = _reduction("min", np.minimum, _extreme_gradient)
 ANY = _reduction("any", np.logical_or)
@@ -206,9 +243,19 @@ ARGSORT = Op("argsort", ("x",), lambda x, axis, kind: Spec(x.shape, np.dtype(np.
 
 
 @handles(np.argsort)
-def _argsort(a: Expr, axis: int | None = -1, kind: str | None = None) -> Expr:
-    a = reshape(a, -1) if axis is None else a
-    return defer(ARGSORT, (a,), {"axis": one_axis(axis or 0, a.ndim), "kind": kind})
+def _argsort(
+    a: Expr, axis: int | None = -1, kind: str | None = None, *, stable: Any = None
+) -> Expr:
+    if stable is not None and kind is not None:
+        raise ValueError("argsort: give either kind or stable")
+    a = reshape(a, -1) if axis is None or not a.ndim else a
+    params = {"axis": one_axis(axis or 0, a.ndim), "kind": "stable" if stable else kind}
+    return defer(ARGSORT, (a,), params)
+
+
+def _cumsum_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any, axis: int, dtype: Any) -> Any:
+    long = type(g.shape[axis]) is int and g.shape[axis] > _LONG_SUM and g.dtype == np.float32
+    return [np.flip(np.flip(g, axis).cumsum(axis, float if long else None), axis)]
 
 
 CUMSUM = Op(
@@ -216,13 +263,13 @@ CUMSUM = Op(
     ("x",),
     lambda x, axis, dtype: Spec(x.shape, dtype),
     np.ndarray.cumsum,
-    lambda inputs, y, g, wanted, axis, dtype: [np.flip(np.flip(g, axis).cumsum(axis), axis)],
+    _cumsum_pullback,
 )
 
 
 @handles(np.cumsum)
 def _cumsum(a: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
-    a = reshape(a, -1) if axis is None else a
+    a = reshape(a, -1) if axis is None or not a.ndim else a
     params = {"axis": one_axis(axis or 0, a.ndim), "dtype": accumulator(a.dtype, dtype)}
     return defer(CUMSUM, (a,), params)
 

@@ -18,11 +18,16 @@ from .layout import arange, one_axis, reshape, zeros
 
 
 @handles(np.take)
-def take(a: Any, indices: Any, axis: int | None = None) -> Expr:
-    a = reshape(a, -1) if axis is None else as_expr(a)
-    if as_expr(indices).dtype == bool:
-        indices = astype(indices, np.intp)
-    return a[(slice(None),) * one_axis(axis or 0, a.ndim) + (indices,)]
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Expr:
+    a = reshape(a, -1) if axis is None or not np.ndim(a) else as_expr(a)
+    axis = one_axis(axis or 0, a.ndim)
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', got {mode!r}")
+    if mode != "raise" or as_expr(indices).dtype == bool:
+        indices = astype(indices, np.intp, casting="same_kind")
+    if mode != "raise":
+        indices = indices % a.shape[axis] if mode == "wrap" else indices.clip(0, a.shape[axis] - 1)
+    return a[(slice(None),) * axis + (indices,)]
 
 
 @handles(np.take_along_axis)
@@ -38,8 +43,8 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Expr:
 
 
 @handles(np.sort)
-def _sort(a: Expr, axis: int | None = -1, kind: str | None = None) -> Expr:
-    return take_along_axis(a, a.argsort(axis, kind), axis)
+def _sort(a: Expr, axis: int | None = -1, kind: str | None = None, *, stable: Any = None) -> Expr:
+    return take_along_axis(a, a.argsort(axis, kind, stable=stable), axis)
 
 
 @handles(np.diagonal)

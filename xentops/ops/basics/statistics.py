@@ -2,41 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..._array_methods import handles
-from ..._op import Expr, Op, as_expr, defer
+from ..._array_methods import HANDLERS, handles
+from ..._arrays import Array
+from ..._op import Expr, Op, Spec, as_expr
 from ...shape import (
     Axis,
     ShapeError,
     element_count,
-    maximum,
     normalize_axes,
     reduce_shape,
     same_shape,
 )
+from .._strong import normal_test, over, times
 from .axes import moveaxis
 from .elementwise import astype, where
 from .layout import broadcast_to, concatenate, one_axis, reshape, zeros
+from .reductions import Axes
 from .selecting import diagonal
 
-# The root of a sum of squares. Like abs, it has the gradient 0 at its kink.
-ROOT = Op(
+
+def _prepare_norm(total: Spec, *_: Spec, axes: Axes, order: float) -> Callable[..., Any]:
+    """Take the root of `total`, or start again from x if its powers left the dtype's range."""
+    dtype, is_normal = total.dtype, normal_test(total.dtype)
+    root: Any = np.sqrt if order == 2 else lambda x: x ** x.dtype.type(1 / order)
+
+    def norm(total: Array, x: Array, count: Array) -> Any:
+        if is_normal(total):
+            return root(total)
+        with np.errstate(all="ignore"):
+            sizes = abs(x).astype(np.promote_types(dtype, float))
+            extreme, start = (np.max, 0) if order > 0 else (np.min, np.inf)
+            unit = extreme(sizes, axes, keepdims=True, initial=start)
+            unit = np.where((unit > 0) & (unit < np.inf), unit, 1)
+            powers = np.sum((sizes / unit) ** order, axes).reshape(total.shape)
+            return (root(powers / count) * unit.reshape(total.shape)).astype(dtype)
+
+    return norm
+
+
+def _norm_pullback(inputs: Any, y: Expr, g: Expr, wanted: Any, axes: Axes, order: float) -> Any:
+    """Like abs, a norm has the gradient 0 at its kink."""
+    _, x, count = inputs
+    kept = reduce_shape(x.shape, axes, keepdims=True)
+    g, y = reshape(over(g, count.astype(g.dtype)), kept), reshape(where(y == 0, np.inf, y), kept)
+    if order == 2:
+        return None, times(over(g, y), x), None
+    ratios = over(abs(x), y.astype(g.dtype))
+    ratios = ratios if order > 1 else where(ratios == 0, np.inf, ratios)
+    return None, times(g, np.sign(x) * ratios ** (order - 1)), None
+
+
+# total ** (1 / order), for total = sum(abs(x) ** order, axes) / count.
+NORM = Op(
+    "norm",
+    ("total", "x", "count"),
+    lambda total, x, count, axes, order: total.spec,
+    lambda *arrays, **params: _prepare_norm(*arrays, **params)(*arrays),
+    _norm_pullback,
+    prepare=_prepare_norm,
+    takes_scalars=True,
+)
+
+# What pickles of format 1 hold in place of `NORM`.
+Op(
     "root",
     ("x",),
     lambda x: x.spec,
     np.sqrt,
-    lambda inputs, y, g, wanted: [0.5 * g / where(y == 0, np.inf, y)],
-    in_place=(0,),
-    takes_scalars=True,
+    lambda inputs, y, g, wanted: [over(0.5 * g, where(y == 0, np.inf, y))],
 )
-
-
-def root(squares: Expr) -> Expr:
-    """Return the square root of a floating-point sum of squares."""
-    return defer(ROOT, (squares,), {})
 
 
 @handles(np.count_nonzero)
@@ -45,8 +84,8 @@ def _count_nonzero(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Exp
 
 
 @handles(np.trace)
-def _trace(a: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
-    return diagonal(a, offset, axis1, axis2).sum(-1)
+def _trace(a: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Expr:
+    return diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 
 
 @handles(np.diff)
@@ -62,37 +101,66 @@ def _diff(a: Expr, n: int = 1, axis: int = -1, prepend: Any = None, append: Any 
     return a
 
 
-@handles(np.var)
-def _var(a: Expr, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Expr:
-    count = element_count(a.shape[i] for i in normalize_axes(axis, a.ndim))
-    squares = squared_magnitude(a - a.mean(axis, keepdims=True))
-    mean = squares.mean(axis, keepdims=keepdims)
-    return mean * count / maximum(count - ddof, 0) if ddof else mean
+def _spread(rooted: bool) -> Any:
+    """Return the handler of `std`, or of `var`."""
+
+    def handler(
+        a: Any,
+        axis: Axis = None,
+        dtype: Any = None,
+        *,
+        ddof: Any = 0,
+        keepdims: bool = False,
+        where: Any = True,
+        mean: Any = None,
+        correction: Any = None,
+    ) -> Any:
+        if correction is not None and ddof != 0:
+            raise ValueError("give either ddof or correction")
+        a, ddof = as_expr(a), ddof if correction is None else correction
+        axes = normalize_axes(axis, a.ndim)
+        x = a - (a.mean(axis, dtype, keepdims=True, where=where) if mean is None else mean)
+        x = abs(x) if x.dtype.kind == "c" else x
+        count = element_count(a.shape[i] for i in axes)
+        if where is not True:
+            x, count = (
+                np.where(where, x, 0),
+                broadcast_to(where, a.shape).sum(axis, keepdims=keepdims),
+            )
+        total = np.square(x).mean(axis, dtype, keepdims=keepdims, where=where)
+        free = count
+        if isinstance(ddof, Expr) or ddof:
+            free = np.maximum(as_expr(count - ddof), 0)
+            total = astype(total * (count / free), total.dtype)
+        return NORM(total, x, as_expr(free), axes=axes, order=2) if rooted else total
+
+    return handler
 
 
-@handles(np.std)
-def _std(a: Expr, axis: Axis = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    return root(_var(a, axis, ddof=ddof, keepdims=keepdims))
-
-
-def squared_magnitude(a: Expr) -> Any:
-    return np.square(abs(a) if a.dtype.kind == "c" else a)
+handles(np.var)(_spread(rooted=False))
+handles(np.std)(_spread(rooted=True))
 
 
 @handles(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Expr:
+def _average(
+    a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False
+) -> Any:
     a = as_expr(a)
     if weights is None:
-        return a.mean(axis, keepdims=keepdims)
-    weights = as_expr(weights)
-    weights = astype(weights, np.result_type(a, weights, float if a.dtype.kind in "biu" else a))
-    if weights.ndim != a.ndim:
-        if weights.ndim != 1 or axis is None:
-            raise TypeError("average: weights must have the shape of a, or be 1-d with an axis")
-        axis = one_axis(axis, a.ndim)
-        weights = reshape(weights, [n if i == axis else 1 for i, n in enumerate(a.shape)])
-    total = broadcast_to(weights, a.shape).sum(axis, keepdims=keepdims)
-    return (a * weights).sum(axis, keepdims=keepdims) / total
+        mean = a.mean(axis, keepdims=keepdims)
+        total = astype(element_count(a.shape[i] for i in normalize_axes(axis, a.ndim)), mean.dtype)
+    else:
+        weights = as_expr(weights)
+        dtype = np.result_type(a, weights, float if a.dtype.kind in "biu" else a)
+        weights = astype(weights, dtype)
+        if weights.ndim != a.ndim:
+            if weights.ndim != 1 or axis is None:
+                raise TypeError("average: weights must have the shape of a, or be 1-d with an axis")
+            axis = one_axis(axis, a.ndim)
+            weights = reshape(weights, [n if i == axis else 1 for i, n in enumerate(a.shape)])
+        total = broadcast_to(weights, a.shape).sum(axis, keepdims=keepdims)
+        mean = (a * weights).sum(axis, keepdims=keepdims) / total
+    return (mean, broadcast_to(total, mean.shape)) if returned else mean
 
 
 @handles(np.ptp)
@@ -112,19 +180,32 @@ def _median(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
 
 
 def _skipping_nan(reduce: Any) -> Any:
-    return lambda a, *args, **kwargs: reduce(a, *args, where=a == a, **kwargs)
-
-
-def _extreme_skipping_nan(reduce: Any, worst: float) -> Any:
-    def handler(a: Expr, axis: Axis = None, *, keepdims: bool = False) -> Expr:
-        if a.dtype.kind in "biu":
-            return reduce(a, axis, keepdims=keepdims)
-        found = reduce(where(a == a, a, worst), axis, keepdims=keepdims)
-        return where((a == a).any(axis, keepdims=keepdims), found, np.nan)
+    def handler(a: Any, *args: Any, where: Any = True, **options: Any) -> Any:
+        return reduce(a, *args, where=a == a if where is True else (a == a) & where, **options)
 
     return handler
 
 
+def _extreme_skipping_nan(reduce: Any, worst: float) -> Any:
+    def handler(
+        a: Expr,
+        axis: Axis = None,
+        *,
+        keepdims: bool = False,
+        initial: Any = None,
+        where: Any = True,
+    ) -> Any:
+        filled = a if a.dtype.kind in "biu" else np.where(a == a, a, worst)
+        found = HANDLERS[reduce](filled, axis, keepdims=keepdims, initial=initial, where=where)
+        if filled is a or initial is not None:
+            return found
+        return np.where((a == a).any(axis, keepdims=keepdims), found, np.nan)
+
+    return handler
+
+
+handles(np.nanvar)(_skipping_nan(np.var))
+handles(np.nanstd)(_skipping_nan(np.std))
 handles(np.nansum)(_skipping_nan(np.sum))
 handles(np.nanprod)(_skipping_nan(np.prod))
 handles(np.nanmean)(_skipping_nan(np.mean))

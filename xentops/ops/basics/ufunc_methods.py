@@ -64,4 +64,4 @@ def _scan(ufunc: np.ufunc, rows: Expr) -> Expr:
 
 @handles(np.cumprod)
 def _cumprod(a: Expr, axis: int | None = None, dtype: Any = None) -> Expr:
-    return _accumulate(np.multiply, ravel(a) if axis is None else a, axis or 0, dtype)
+    return _accumulate(np.multiply, ravel(a) if axis is None or not a.ndim else a, axis or 0, dtype)

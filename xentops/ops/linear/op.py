@@ -12,7 +12,7 @@ from .._ambiguity import check_binary
 from .._dtypes import INT64
 from .._results import deliver
 from .._rules import describe
-from ..loss.curvature import loss_pullback, without_unseen
+from ..loss.curvature import loss_pullback
 from ..loss.op import CROSS_ENTROPY
 from ..loss.rows import Rows
 from ..loss.rules import (
@@ -66,9 +66,8 @@ def _impl(*inputs: Any, options: LossOptions, wrt: tuple[str, ...]) -> tuple[Any
 
 
 def _unfused_loss(x: Any, w: Any, labels: Any, *optional: Any, options: LossOptions) -> Any:
-    sample_weight, *_ = optional
     dtype = _infer(x, w, labels, *optional, None, options=options, wrt=())[0].dtype
-    logits = without_unseen(x.astype(dtype), labels, sample_weight, options) @ w.astype(dtype).T
+    logits = x.astype(dtype) @ w.astype(dtype).T
     return CROSS_ENTROPY(logits, labels, *optional, None, options=options, wrt=())[0]
 
 

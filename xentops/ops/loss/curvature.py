@@ -57,19 +57,6 @@ def loss_pullback(
     return [by_name.get(name) for name in op.input_names]
 
 
-def without_unseen(x: Any, labels: Any, sample_weight: Any, options: LossOptions) -> Any:
-    """Return features (..., D) without the NaN and infinity of rows that have no weight."""
-    rows = x.shape[:-1]
-    if sample_weight is options.ignore_index is None:
-        return x
-    counted = (
-        as_expr(True) if sample_weight is None else _per_row(sample_weight, rows, options) != 0
-    )
-    if options.ignore_index is not None:
-        counted = counted & (labels.reshape(rows) != options.ignore_index)
-    return np.where(counted[..., None] | np.isfinite(x), x, 0)
-
-
 def _per_row(values: Any, rows: Shape, options: LossOptions) -> Any:
     """Return weights so that they broadcast to the row shape."""
     if values.size == 1:

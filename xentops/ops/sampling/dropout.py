@@ -17,6 +17,7 @@ from .._ambiguity import check_order
 from .._dtypes import BOOL, DType, compute_dtype, result_dtype
 from .._results import writable_target
 from .._rules import cached, check_broadcast, names_errors
+from .._strong import times
 from .keys import Place, check_chances, key_for
 
 
@@ -68,7 +69,7 @@ def _dropout(
 
 def _through_divisor(output: Any, upstream: Any, p: Any, wanted: bool) -> Any:
     """Return the gradient for p, with the draw held fixed."""
-    return output * upstream / np.where(p < 1, 1 - p, 1) if wanted else None
+    return times(output, upstream) / np.where(p < 1, 1 - p, 1) if wanted else None
 
 
 def _dropout_pullback(
