@@ -1,6 +1,6 @@
-"""Run the suites, and write their figures into the manual and the README.
+"""Run the suites, save their tables under build/peers/, and put their summaries in the manual.
 
-Each section replaces the text between its `<!-- name -->` and the next `<!-- end -->`.
+A page receives figures between `<!-- name -->` and the next `<!-- end -->`.
 """
 
 import argparse
@@ -12,48 +12,70 @@ import sys
 from pathlib import Path
 
 from . import chart
+from .harness import table_line
 
 ROOT = Path(__file__).parents[2]
-CORE_TIMES = ROOT / "build/core-times.json"
+TABLES = ROOT / "build/peers"
+CORE_TIMES = TABLES / "core.json"
 DRAW = {"SWEEP_SEED": "20270104"}
 AVX2 = {"XENTOPS_SIMD": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
-# A section's module with its arguments, and its environment variables.
-SECTIONS = {
+# A suite's module with its arguments, and its environment variables.
+SUITES = {
     "core": (["core", "--json", CORE_TIMES], {}),
     "avx2": (["core", "--libraries", "^xentops$|PyTorch", "--seconds", "0.04"], AVX2),
     "sweep": (["sweep", "--seconds", "0.03"], {}),
-    "costs": (["costs"], {}),
-    "alternation": (["alternation"], {}),
     "lazy": (["lazy"], {}),
     "linear": (["linear", "--rounds", "1"], {}),
     "windows": (["windows", "--seconds", "0.04"], {}),
     "dask": (["stack"], {}),
+    "costs": (["costs"], {}),
+    "alternation": (["alternation"], {}),
     "accuracy": (["accuracy"], {}),
 }
-LONG_TABLE = re.compile(r"(?:^\|.*\n){25,}", re.MULTILINE)
+SUMMARY = re.compile(r"^- (.*): geometric mean (.*), least (.*), behind in (.*)$", re.MULTILINE)
 
 
-def write_section(name, text):
-    section = re.compile(rf"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    text = LONG_TABLE.sub(r"<details><summary>Every case</summary>\n\n\g<0>\n</details>\n", text)
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        page.write_text(section.sub(lambda m: f"{m[1]}{text.strip()}\n{m[2]}", page.read_text()))
+def rewrite(page, name, change):
+    """Replace the marked text of a page with `change` of it."""
+    path, marked = ROOT / page, re.compile(rf"(<!-- {name} -->\n)(.*?)(<!-- end -->)", re.DOTALL)
+    path.write_text(marked.sub(lambda m: f"{m[1]}{change(m[2]).strip()}\n{m[3]}", path.read_text()))
+
+
+def with_summary(table, suite, output):
+    """Return the summary table with one suite's rows taken from its output."""
+    header, rule, *old = table.splitlines()
+    new = [table_line(suite, *cells) for cells in SUMMARY.findall(output)]
+    rows = [
+        row
+        for name in SUITES
+        for row in (new if name == suite else old)
+        if row.startswith(table_line(name))
+    ]
+    return "\n".join([header, rule, *rows])
+
+
+def publish(suite, output):
+    (TABLES / f"{suite}.md").write_text(output)
+    rewrite("docs/performance.md", "summary", lambda table: with_summary(table, suite, output))
+    if suite == "accuracy":
+        rewrite("docs/accuracy.md", "accuracy", lambda _: output)
+    if suite == "core":
+        results = json.loads(CORE_TIMES.read_text())
+        chart.draw(results, ROOT / "docs/images/speed.png")
+        rewrite("README.md", "headline", lambda _: chart.headline(results))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"all by default: {', '.join(SECTIONS)}")
-    for name in parser.parse_args().sections or SECTIONS:
-        (module, *arguments), variables = SECTIONS[name]
+    parser.add_argument("suites", nargs="*", help=f"all by default: {', '.join(SUITES)}")
+    TABLES.mkdir(parents=True, exist_ok=True)
+    for suite in parser.parse_args().suites or SUITES:
+        (module, *arguments), variables = SUITES[suite]
         command = [sys.executable, "-m", f"asv_bench.peers.{module}", *arguments]
         env = DRAW | dict(os.environ) | variables
-        text = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
-        print(f"## {name}\n\n{text}", flush=True)
-        write_section(name, text)
-        if name == "core":
-            results = json.loads(CORE_TIMES.read_text())
-            chart.draw(results, ROOT / "docs/images/speed.png")
-            write_section("headline", chart.headline(results))
+        output = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+        print(f"## {suite}\n\n{output}", flush=True)
+        publish(suite, output)
 
 
 if __name__ == "__main__":
