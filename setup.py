@@ -48,10 +48,7 @@ def extension(name, sources, flags=()):
         [str(source) for source in sources],
         language="c++",
         include_dirs=[*sorted({str(path.parent) for path in HEADERS}), numpy.get_include()],
-        define_macros=[
-            ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION"),
-            ("CYTHON_COMPRESS_STRINGS", "0"),
-        ],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, *flags],
         depends=[str(path) for path in HEADERS],
     )

@@ -53,3 +53,15 @@ def test_smoothing_over_a_mask_of_the_lowest_number(dtype, shape, axis, weighted
     assert_allclose(loss, -0.1 * 0.75 * float(lowest), rtol=1e-5)
     _, expected = xo.cross_entropy_and_grad(np.maximum(x, -1e4), labels, **options)
     assert_allclose(grad, expected, rtol=1e-5)
+
+
+@FLOATS
+def test_logsumexp_looks_beneath_pairs_that_cancel(dtype):
+    rng = np.random.default_rng(0)
+    large = rng.uniform(100, 200, (500, 6))
+    x = np.hstack([large, large, np.full((500, 1), 2)]).astype(dtype)
+    b = np.array([1] * 6 + [-1] * 7, dtype)
+    order = rng.permuted(np.tile(np.arange(13), (500, 1)), axis=1)
+    value, sign = xo.logsumexp(np.take_along_axis(x, order, 1), 1, b=b[order], return_sign=True)
+    assert_allclose(value, 2, rtol=1e-6)
+    assert_array_equal(sign, -1)

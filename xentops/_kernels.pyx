@@ -4,6 +4,7 @@ setup.py links all of those modules into this library, once per CPU target and p
 points trust their callers in xentops.ops for shapes, dtypes and options.
 """
 
+import _imp
 import sys
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
@@ -30,4 +31,17 @@ cdef dict entry_points(str library):
     return found
 
 
-globals().update(entry_points(__file__))
+def __getattr__(name):
+    """Start the modules at the first use, which keeps `import xentops` quick."""
+    if name.startswith("__"):
+        raise AttributeError(name)
+    _imp.acquire_lock()  # one lock for all builds, which is also safe across a fork
+    try:
+        if "__getattr__" in globals():
+            globals().update(entry_points(globals()["__file__"]))
+            del globals()["__getattr__"]
+    finally:
+        _imp.release_lock()
+    if name not in globals():
+        raise AttributeError(f"no kernel is named {name}")
+    return globals()[name]

@@ -1,4 +1,5 @@
 # Cut 4-d arrays into boxes, and move a box of any dtype and strides to or from a buffer of `real`.
+# Arrays are `readable`, and a box that is moved lies inside its array.
 
 cimport numpy as cnp
 from libc.string cimport memcpy
@@ -77,11 +78,6 @@ cdef inline Py_ssize_t volume(const Py_ssize_t* size) noexcept nogil:
 cdef inline void dense_pitches(const Py_ssize_t* size, Py_ssize_t* pitches) noexcept nogil:
     pitches[3], pitches[2], pitches[1] = 1, size[3], size[3] * size[2]
     pitches[0] = pitches[1] * size[1]
-
-
-cdef inline Py_ssize_t even_step(Py_ssize_t n, Py_ssize_t most) noexcept nogil:
-    """The step that cuts n into the fewest, most equal parts of at most `most`, or of 1."""
-    return max(n, 1) if n <= max(most, 1) else ceil_div(n, ceil_div(n, max(most, 1)))
 
 
 cdef inline Py_ssize_t count_boxes(const Boxes* boxes) noexcept nogil:

@@ -1,9 +1,7 @@
 # The moves of boxes.pxd.
 
 from xentops.kernels.simd.dtypes cimport narrow, native_type, widen
-from xentops.kernels.simd.vec cimport (
-    LANES, Vec, ceil_div, in_reals, load, load_first, real, store, store_first, transpose_exactly,
-)
+from xentops.kernels.simd.vec cimport LANES, ceil_div, copy_reals, in_reals, real, transpose_exactly
 
 
 cdef Box box_number(const Boxes* boxes, Py_ssize_t number) noexcept nogil:
@@ -39,15 +37,6 @@ cdef Runs runs_of(const Strided* view, const Box* box, const Py_ssize_t* pitches
         runs.size[last], runs.strides[last] = box.size[dim], view.strides[dim]
         runs.pitches[last] = pitches[dim]
     return runs
-
-
-cdef inline void copy_reals(const real* source, real* to, Py_ssize_t n) noexcept nogil:
-    cdef Py_ssize_t at = 0
-    while n - at >= LANES:
-        store(to + at, load(source + at))
-        at += LANES
-    if at < n:
-        store_first(to + at, n - at, load_first(source + at, n - at, Vec(0.0)))
 
 
 cdef inline void read_packed_run(

@@ -127,16 +127,18 @@ cdef inline void fold_down_tall(
     """Fold the rows that are held, of a span of several groups."""
     cdef Py_ssize_t at, row, end = rows.first + rows.count
     cdef Py_ssize_t stop = min(end, held.first + held.count)
-    for at in range(width if held.first <= rows.first else 0):
-        values[at] = 0 if is_sum(kind) else -INFINITY
-        (<lane_int*>best_rows)[at] = 0 if is_sum(kind) else rows.first
+    if held.first <= rows.first:
+        for at in range(width):
+            values[at] = 0 if is_sum(kind) else -INFINITY
+            (<lane_int*>best_rows)[at] = 0 if is_sum(kind) else rows.first
     for row from max(rows.first, held.first) <= row < stop by TAP_GROUP:
         fold_down_line(
             kind, source + (row - held.first) * pitch, pitch,
             span_of(row, min(stop - row, <Py_ssize_t>TAP_GROUP)), width, True, values, best_rows,
         )
-    for at in range(width if is_sum(kind) and stop == end else 0):
-        values[at] += best_rows[at]
+    if is_sum(kind) and stop == end:
+        for at in range(width):
+            values[at] += best_rows[at]
 
 
 cdef inline void fold_down(
@@ -248,6 +250,7 @@ cdef inline void fold_stretch(
     cdef Py_ssize_t _plane, line, at, _i, width = tile.width, fetches = tile.fetches
     cdef Py_ssize_t inner = tile.result.size[3], pitch = tile.result.size[2] * inner
     cdef Py_ssize_t target = stretch.target
+    cdef Py_ssize_t planes = inner if wide else 1  # one vector holds a narrow pixel's planes
     cdef const real* rows = tile.rows + stretch.source
     cdef const PoolLine* lines = tile.lines
     cdef const char* ahead = tile.ahead
@@ -255,7 +258,7 @@ cdef inline void fold_stretch(
     values += stretch.source
     for _plane in range(tile.result.size[0]):
         for line in range(count):
-            for at from 0 <= at < (inner if wide else 1) by LANES:
+            for at from 0 <= at < planes by LANES:
                 for _i in range(fetches):
                     prefetch(ahead)
                     ahead += CACHE_LINE

@@ -31,12 +31,14 @@ cdef void weigh_rows(LabelScan scan, Py_ssize_t item, Py_ssize_t n) noexcept nog
     cdef const char* entry
     for i in range(n):
         weights[i] = 1.0 if scan.weights == NULL else scan.weights[first + i]
-    for i in range(n if scan.ignoring else 0):
-        weights[i] = 0.0 if scan.labels[first + i] == scan.ignore_index else weights[i]
-    for i in range(0 if scan.class_weight == NULL else n):
-        if weights[i] != 0:
-            entry = scan.class_weight + scan.labels[first + i] * scan.class_stride
-            weights[i] *= read_one(entry, scan.class_code)
+    if scan.ignoring:
+        for i in range(n):
+            weights[i] = 0.0 if scan.labels[first + i] == scan.ignore_index else weights[i]
+    if scan.class_weight != NULL:
+        for i in range(n):
+            if weights[i] != 0:
+                entry = scan.class_weight + scan.labels[first + i] * scan.class_stride
+                weights[i] *= read_one(entry, scan.class_code)
     for i in range(n):
         counted += weights[i] != 0
     scan.counted[item], scan.weight[item] = counted, pairwise_sum(weights, n)
@@ -49,9 +51,10 @@ cdef void scan_items(void* data, Py_ssize_t start, Py_ssize_t stop, char* _scrat
     for item in range(start, stop):
         first, last = item * LABELS_PER_ITEM, min((item + 1) * LABELS_PER_ITEM, scan.n)
         outside = ignored = 0
-        for i in range(first, first if scan.labels == NULL else last):
-            outside += <uint64_t>scan.labels[i] >= scan.classes
-            ignored += scan.labels[i] == scan.ignore_index
+        if scan.labels != NULL:
+            for i in range(first, last):
+                outside += <uint64_t>scan.labels[i] >= scan.classes
+                ignored += scan.labels[i] == scan.ignore_index
         ignored *= scan.ignoring
         scan.invalid[item] = outside - ignored * (<uint64_t>scan.ignore_index >= scan.classes)
         scan.counted[item] = scan.weight[item] = last - first - ignored

@@ -10,8 +10,51 @@
 # The targets are (1 - s) times the labels plus s / n on each of the n classes inside `where`; each
 # part has its own sums. A z-loss k * lse**2 adds 2 * k * lse to the gradient's U.
 
-cdef struct LossJob:
-    Job job
+cdef enum:
+    DENSE_LABELS = LOGIT_SLOTS
+    CLASS_WEIGHT
+    SMOOTHING_TARGETS  # a buffer
+    INDEX_LABELS
+    WEIGHT
+    UPSTREAM
+    LOSSES
+    PLAIN_LOSSES
+    ARGMAX
+
+cdef enum:
+    UNIT = LOGIT_COEFFICIENTS  # scales the sums of targets
+    MASS  # U
+    REST
+    FACTOR  # the row's weight and upstream gradient, over S
+    CLASS_SHARE  # s / n
+    LABEL_SHARE  # 1 - s, for dense labels
+    LABEL_EXP  # replaces an index label's e, so that U * e / S is the gradient there too
+
+# Target weights t against logits z with maximum m.
+cdef struct Targets:
+    Sum mass  # of t
+    Sum gap  # of t * (m - z)
+
+cdef struct Stats:
+    ExpSums exps
+    Vec label_logit  # z at the index label
+    Targets labels
+    Targets smoothing
+    Sum inside  # entries that `where` keeps
+    Vec argmax_high  # in two parts, since float32 counts only to 2**24
+    Vec argmax_low
+
+# Values per row of a thread's group. The odd length spreads them over the cache's sets.
+cdef struct Scratch:
+    int32_t label_positions[MAX_ROWS + 16]
+    real label_logits[MAX_ROWS + 16]
+    real weights[MAX_ROWS + 16]
+    real kept[MAX_ROWS + 16]
+    real label_mass[MAX_ROWS + 16]
+    real upstream[MAX_ROWS + 16]
+
+cdef struct Options:
+    Logits logits
     double smoothing
     double unit  # scales the smoothing's sums: a power of two below s / n, so they stay finite
     double z_loss
@@ -21,6 +64,10 @@ cdef struct LossJob:
     double grad_factor
     double* totals  # per group
     double* shrunk_totals  # the same times SHRINK, for a mean whose sum overflows
+
+
+cdef inline Scratch* scratch_of(Work* work) noexcept nogil:
+    return <Scratch*>work.own
 
 
 cdef inline int64_t label_of(const char* labels, Py_ssize_t stride, Py_ssize_t row) noexcept nogil:
@@ -36,34 +83,34 @@ cdef void multiply_tile(const Work* work, real* to, const real* a, const real* b
 
 cdef Source dense_targets(Work* work) noexcept nogil:
     """The dense labels times the class weights; absent for index labels."""
-    if not (has(work.layout, CLASS_WEIGHT) and has(work.layout, PARTNER)):
-        return source_of(work, PARTNER)
-    cdef real* labels = load_tile(work, PARTNER, 0.0)
+    if not (has(work.layout, CLASS_WEIGHT) and has(work.layout, DENSE_LABELS)):
+        return source_of(work, DENSE_LABELS)
+    cdef real* labels = load_tile(work, DENSE_LABELS, 0.0)
     multiply_tile(work, labels, labels, read_tile(work, CLASS_WEIGHT))
     return buffered(work, labels)
 
 
-cdef Source smoothing_targets(LossJob* loss, Work* work) noexcept nogil:
+cdef Source smoothing_targets(Options* loss, Work* work) noexcept nogil:
     """The class weights inside `where`; absent if they are all 1, or without smoothing."""
-    cdef real* inside = work.buffers[<int>SMOOTHING]
     if loss.smoothing == 0:
         return buffered(work, NULL)
     if not (has(work.layout, WHERE) and has(work.layout, CLASS_WEIGHT)):
         return source_of(work, WHERE if has(work.layout, WHERE) else CLASS_WEIGHT)
+    cdef real* inside = work.buffers[SMOOTHING_TARGETS]
     multiply_tile(work, inside, read_tile(work, CLASS_WEIGHT), read_tile(work, WHERE))
     return buffered(work, inside)
 
 
-cdef inline Vec target_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
+cdef inline Vec target_term(Inputs tiles, Place at, const Vec* row, Sums* sums) noexcept nogil:
     cdef Vec t = read(tiles.u, at)
     sums.first = sums.first + t
-    cdef Vec gap = shift * tiles.unit - read(tiles.z, at) * tiles.unit
+    cdef Vec gap = row[SHIFT] * row[UNIT] - read(tiles.z, at) * row[UNIT]
     sums.second = add_product_where(t != 0.0, sums.second, t, gap)
     return t
 
 
-cdef inline Vec gap_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
-    sums.second = sums.second + (shift - read_or(tiles.z, at, shift)) * tiles.unit
+cdef inline Vec gap_term(Inputs tiles, Place at, const Vec* row, Sums* sums) noexcept nogil:
+    sums.second = sums.second + (row[SHIFT] - read_or(tiles.z, at, row[SHIFT])) * row[UNIT]
     return sums.second
 
 
@@ -75,7 +122,8 @@ cdef void measure_targets(
     cdef Inputs tiles = pair(main_buffer(work), t)
     cdef Vec classes = Vec(<double>work.tile.classes)
     cdef Py_ssize_t g
-    tiles.unit = <real>unit
+    for g in range(work.row_vectors):
+        set_rows(work, UNIT, g, Vec(unit))
     if t.data == NULL:
         sum_strips(work, gap_term, tiles, UNPADDED)
     else:
@@ -90,51 +138,39 @@ cdef void measure_targets(
 
 cdef inline void position_labels(Work* work, Py_ssize_t stride) noexcept nogil:
     cdef Tile tile = work.tile
-    cdef const char* labels = work.pointers[<int>LABEL]
+    cdef const char* labels = work.pointers[INDEX_LABELS]
     cdef int32_t row, rows = tile.rows, spare = work.layout.tile_size
     cdef int32_t row_step = tile.pitch if tile.along else 1
     cdef int32_t class_step = 1 if tile.along else tile.pitch
     cdef uint64_t c, first_class = work.first_class
+    cdef int32_t* positions = scratch_of(work).label_positions
     cdef uint32_t at
     for row in range(rows):
         c = <uint64_t>label_of(labels, stride, row) - first_class
         at = <uint32_t>c * class_step + row * row_step
-        work.label_positions[row] = <int32_t>at if c < <uint64_t>tile.classes else spare
+        positions[row] = <int32_t>at if c < <uint64_t>tile.classes else spare
 
 
 cdef void locate_labels(Work* work) noexcept nogil:
     """Find each row's label in the tile. One in another block gets the spare place after it."""
-    cdef Py_ssize_t stride = work.layout.operands[<int>LABEL].row_stride
+    cdef Py_ssize_t stride = work.layout.operands[INDEX_LABELS].row_stride
     if stride == sizeof(int64_t):  # a loop of its own, which the compiler vectorises
         position_labels(work, sizeof(int64_t))
     else:
         position_labels(work, stride)
 
 
-cdef void measure_picks(Work* work, real* z, Stats* stats) noexcept nogil:
+cdef void measure_label_logits(Work* work, real* z, Stats* stats) noexcept nogil:
     """Read z at each row's label; -inf if that lies in another block."""
     cdef Py_ssize_t row, rows = work.tile.rows
-    cdef real* picked = coefficient(work, A)
+    cdef Scratch* own = scratch_of(work)
     locate_labels(work)
     z[work.layout.tile_size] = -INFINITY
-    set_rows(work, A, work.row_vectors - 1, Vec(0.0))
+    store(own.label_logits + (work.row_vectors - 1) * LANES, Vec(0.0))
     for row in range(rows):
-        picked[row] = z[work.label_positions[row]]
+        own.label_logits[row] = z[own.label_positions[row]]
     for row in range(work.row_vectors):
-        stats[row].picked = row_vector(work, A, row)
-
-
-cdef void measure_inside(LossJob* loss, Work* work, Stats* stats) noexcept nogil:
-    """Count the classes inside `where`. Without smoothing, all that matters is whether any is."""
-    cdef bint count = loss.smoothing != 0
-    cdef Py_ssize_t g
-    for g in range(work.row_vectors):
-        count |= any_lane(stats[g].max == -largest())
-        stats[g].inside = sum_of(Vec(1.0))
-    if count:
-        sum_values(work, source_of(work, WHERE))
-        for g in range(work.row_vectors):
-            stats[g].inside = row_sum(work, work.second, g)
+        stats[row].label_logit = load(own.label_logits + row * LANES)
 
 
 cdef enum:
@@ -165,21 +201,27 @@ cdef void measure_argmax(Work* work, Stats* stats) noexcept nogil:
         stats[i].argmax_low = best + <double>(work.first_class % ARGMAX_UNIT)
 
 
-cdef void measure_loss(Job* job, Work* work, Stats* stats) noexcept nogil:
-    cdef LossJob* loss = <LossJob*>job
-    cdef real* z = work.buffers[<int>X]
-    measure_max(job, work, NULL, stats)
-    if has(&job.layout, LABEL):
-        measure_picks(work, z, stats)
+cdef void measure_loss(Work* work, void* data) noexcept nogil:
+    cdef Stats* stats = <Stats*>data
+    cdef Options* loss = <Options*>work.options
+    cdef real* z = work.buffers[X]
+    cdef Py_ssize_t g
+    measure_max(work, &loss.logits, NULL)
+    if has(work.layout, INDEX_LABELS):
+        measure_label_logits(work, z, stats)
     else:
         measure_targets(work, dense_targets(work), 1, stats, False)
     if loss.smoothing != 0:
         measure_targets(work, smoothing_targets(loss, work), loss.unit, stats, True)
-    if has(&job.layout, WHERE):
-        measure_inside(loss, work, stats)
-    if has(&job.layout, ARGMAX):
+    if has(work.layout, WHERE):
+        count_inside(work, loss.smoothing != 0)
+        for g in range(work.row_vectors):
+            stats[g].inside = sum_of(row_vector(work, INSIDE, g))
+    if has(work.layout, ARGMAX):
         measure_argmax(work, stats)
-    measure_exp_sums(work, stats, has(&job.layout, OUT) and not recomputes(work))
+    sum_exponentials(work, has(work.layout, OUT) and not recomputes(work))
+    for g in range(work.row_vectors):
+        stats[g].exps = exp_sums_of(work, g)
 
 
 cdef inline void merge_targets(
@@ -190,24 +232,26 @@ cdef inline void merge_targets(
     accumulate(&targets.mass, total(later.mass))
 
 
-cdef void merge_loss(Job* job, Stats* stats, Stats* later) noexcept nogil:
-    cdef Vec new_max = larger(stats.max, later.max)
-    cdef Vec drop = drop_to(stats.max, new_max), later_drop = drop_to(later.max, new_max)
+cdef void merge_loss(Work* work, void* data, void* later_data) noexcept nogil:
+    cdef Stats* stats = <Stats*>data
+    cdef Stats* later = <Stats*>later_data
+    cdef Vec new_max = larger(stats.exps.max, later.exps.max)
+    cdef Vec drop = drop_to(stats.exps.max, new_max), later_drop = drop_to(later.exps.max, new_max)
     cdef Mask wins
-    if has(&job.layout, LABEL):
-        stats.picked = larger(stats.picked, later.picked)
+    if has(work.layout, INDEX_LABELS):
+        stats.label_logit = larger(stats.label_logit, later.label_logit)
     else:
         merge_targets(&stats.labels, &later.labels, drop, later_drop)
-    if (<LossJob*>job).smoothing != 0:
+    if (<Options*>work.options).smoothing != 0:
         merge_targets(&stats.smoothing, &later.smoothing, drop, later_drop)
-    if has(&job.layout, WHERE):
+    if has(work.layout, WHERE):
         accumulate(&stats.inside, total(later.inside))
-    if has(&job.layout, ARGMAX):
+    if has(work.layout, ARGMAX):
         # A part of -inf has the lowest number for its maximum, but no entry that equals it.
-        wins = (drop < 0.0) | ((stats.top.value == 0.0) & (later.top.value > 0.0))
+        wins = (drop < 0.0) | ((stats.exps.top.value == 0.0) & (later.exps.top.value > 0.0))
         # `below` is NaN exactly if the part holds one.
-        wins = wins | (later.below.value != later.below.value)
-        wins = wins & (stats.below.value == stats.below.value)
+        wins = wins | (later.exps.below.value != later.exps.below.value)
+        wins = wins & (stats.exps.below.value == stats.exps.below.value)
         stats.argmax_high = select(wins, later.argmax_high, stats.argmax_high)
         stats.argmax_low = select(wins, later.argmax_low, stats.argmax_low)
-    merge_exp_sums(stats, later, LIFT)
+    merge_exp_sums(&stats.exps, &later.exps, LIFT)

@@ -210,7 +210,8 @@ cdef void add_block_in_lanes(
     cdef char* origin = box_origin(&job.patches, box)
     cdef real* pixels
     cdef const real* patch
-    for image in range(1 if by_image else box.size[0]):
+    cdef Py_ssize_t images = 1 if by_image else box.size[0]  # the lanes take them all at once
+    for image in range(images):
         for row in range(box.size[1]):
             pixels = first_window(job, block, scratch, image, row)
             patch = <real*>address(origin, job.patches.strides, image, row, 0)

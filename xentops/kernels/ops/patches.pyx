@@ -7,7 +7,7 @@ from libc.string cimport memcpy, memset
 from xentops._threads cimport CACHE_LINE, run
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Strided, address, box_number, box_origin, claim, count_boxes, dense_pitches,
-    even_step, read_box, strided_of, volume, write_box,
+    read_box, strided_of, volume, write_box,
 )
 from xentops.kernels.boxes.windows cimport (
     Slide, Span, clipped_span, first_pixel, reach_of, slide_of_taps, unpack_slides, windows_over,
@@ -15,7 +15,7 @@ from xentops.kernels.boxes.windows cimport (
 from xentops.kernels.simd.arrays cimport new_four, readable
 from xentops.kernels.simd.dtypes cimport native_type
 from xentops.kernels.simd.vec cimport (
-    LANES, Vec, ceil_div, in_reals, keep_subnormals, load, prefetch_near, real, store,
+    LANES, Vec, ceil_div, even_step, in_reals, keep_subnormals, load, prefetch_near, real, store,
     transpose_exactly,
 )
 

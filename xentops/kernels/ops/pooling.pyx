@@ -7,7 +7,7 @@ from libc.stdint cimport int32_t, int64_t
 from xentops._threads cimport CACHE_LINE, run
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Runs, Strided, address, box_number, box_origin, claim, count_boxes,
-    dense_pitches, even_step, is_native_from, read_box, runs_of, volume, write_box,
+    dense_pitches, is_native_from, read_box, runs_of, volume, write_box,
 )
 from xentops.kernels.boxes.planes cimport (
     MAX_INNER_PLANES, Batches, Planes, arrange_planes, batch_number, batches_of,
@@ -22,8 +22,8 @@ from xentops.kernels.boxes.windows cimport (
 from xentops.kernels.simd.arrays cimport new_in_order_of, readable
 from xentops.kernels.simd.dtypes cimport native_type, type_code
 from xentops.kernels.simd.vec cimport (
-    LANES, Vec, ceil_div, in_reals, keep_subnormals, lane_int, lane_numbers, larger, load,
-    load_first, load_some, max_each, real, select, store, store_first, store_some, sum_each,
+    LANES, Vec, ceil_div, even_step, in_reals, keep_subnormals, lane_int, lane_numbers, larger,
+    load, load_first, load_some, max_each, real, select, store, store_first, store_some, sum_each,
 )
 
 cnp.import_array()
@@ -117,7 +117,9 @@ cdef void list_stretches(const PoolJob* job, PoolTile* tile) noexcept nogil:
                 (<real*>&stretch.divisors)[lane] = divisor
         start += per
         stretch += 1
-    for pixel in range(tile.source.size[2] if job.kind == FOLD_SHARES else 0):
+    if job.kind != FOLD_SHARES:
+        return
+    for pixel in range(tile.source.size[2]):
         divisor = window_divisor(job, &job.across, tile.source.start[2] + pixel)
         for lane in range(inner):
             tile.divisors[pixel * inner + lane] = divisor
@@ -219,10 +221,12 @@ cdef void write_indices(
         for j in range(runs.size[1]):
             for k in range(runs.size[2]):
                 to = <int64_t*>address(runs.data, runs.strides, i, j, k)
-                for at in range(n if step == 1 else 0):  # apart, for the compiler to vectorise
-                    to[at] = corner + rows[at] * width + columns[at]
-                for at in range(0 if step == 1 else n):
-                    to[at * step] = corner + rows[at] * width + columns[at]
+                if step == 1:  # a loop of its own, which the compiler vectorises
+                    for at in range(n):
+                        to[at] = corner + rows[at] * width + columns[at]
+                else:
+                    for at in range(n):
+                        to[at * step] = corner + rows[at] * width + columns[at]
                 rows += n
                 columns += n
 

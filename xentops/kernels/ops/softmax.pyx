@@ -6,24 +6,31 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
-from xentops.kernels.rows.driver cimport Job, Stats, run_job
+from xentops.kernels.rows.coefficients cimport row_sum, row_vector, set_rows
+from xentops.kernels.rows.driver cimport RowKernel, run_rows
 from xentops.kernels.rows.exp_sums cimport (
-    exponentiate, measure_log_sum, merge_lifted, nan_if_infinite, recall_exponentials, rescaled,
+    ExpSums, exponentiate, log_sum, measure_log_sum, merge_lifted, recall_exponentials, rescaled,
 )
-from xentops.kernels.rows.layout cimport OUT, WHERE, X, bind, has
-from xentops.kernels.rows.logits cimport begin_logits, fill_outside, measure_max, recall_logits
-from xentops.kernels.rows.map_loop cimport Formula, RowValues, map_tile
-from xentops.kernels.rows.moves cimport read_tile, store_tile
-from xentops.kernels.rows.primitives cimport A, SHIFT, Inputs, only, row_sum, set_rows
-from xentops.kernels.rows.sources cimport Place, Source, main_buffer, read
+from xentops.kernels.rows.layout cimport OUT, OUTPUT, X, Layout, bind, has
+from xentops.kernels.rows.logits cimport (
+    LOGIT_COEFFICIENTS, SHIFT, WHERE, Logits, begin_logits, fill_outside, measure_max,
+    recall_logits,
+)
+from xentops.kernels.rows.map_loop cimport Formula, map_tile
+from xentops.kernels.rows.moves cimport store_tile
+from xentops.kernels.rows.sources cimport Inputs, Place, Source, main_buffer, only, read
 from xentops.kernels.rows.tiles cimport Work
 from xentops.kernels.rows.tiling cimport RETAINABLE, cut_into_tiles
 from xentops.kernels.simd.arrays cimport allocate_like, readable
-from xentops.kernels.simd.math cimport LIFT, log_of_sum, not_finite, unlift
+from xentops.kernels.simd.math cimport not_finite
 from xentops.kernels.simd.sums cimport sum_of, total
 from xentops.kernels.simd.vec cimport Vec, any_lane
 
 cnp.import_array()
+
+cdef enum:
+    PER_SUM = LOGIT_COEFFICIENTS  # 1 / S
+    LOG_SUM
 
 
 cdef inline void write_probabilities(
@@ -32,66 +39,68 @@ cdef inline void write_probabilities(
     # In a regular row, absent entries come out right by themselves.
     cdef bint mend = work.irregular and has(work.layout, WHERE)
     if not map_tile(work, formula, only(values), not mend):
-        fill_outside(work, work.buffers[<int>X], read_tile(work, WHERE) if mend else NULL, absent)
-        store_tile(work)
+        if mend:
+            fill_outside(work, work.buffers[X], absent)
+        store_tile(work, X, OUT)
 
 
-cdef void measure_softmax(Job* job, Work* work, Stats* stats) noexcept nogil:
+cdef void measure_softmax(Work* work, void* data) noexcept nogil:
+    cdef ExpSums* stats = <ExpSums*>data
     cdef Py_ssize_t g
-    measure_max(job, work, NULL, stats)
+    measure_max(work, <Logits*>work.options, NULL)
     exponentiate(work)
     for g in range(work.row_vectors):
+        stats[g].max = row_vector(work, SHIFT, g)
         stats[g].top = sum_of(Vec(0.0))
         stats[g].below = row_sum(work, work.second, g)
 
 
-cdef void finish_softmax(Job* _job, Work* work, Stats* stats, bint _report) noexcept nogil:
+cdef void finish_softmax(Work* work, void* data, bint _report) noexcept nogil:
+    cdef ExpSums* stats = <ExpSums*>data
     cdef Py_ssize_t g
     cdef Vec factor
     work.irregular = False
     for g in range(work.row_vectors):
         factor = Vec(1.0) / total(stats[g].below)
         work.irregular |= any_lane(not_finite(factor))
-        set_rows(work, A, g, factor)
+        set_rows(work, PER_SUM, g, factor)
         set_rows(work, SHIFT, g, stats[g].max)
 
 
-cdef inline Vec softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return read(tiles.z, at) * row.a
+cdef inline Vec softmax_formula(Inputs tiles, Place at, const Vec* row) noexcept nogil:
+    return read(tiles.z, at) * row[PER_SUM]
 
 
-cdef inline Vec rescaled_softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return rescaled(tiles, at, row) * row.a
+cdef inline Vec rescaled_softmax_formula(Inputs tiles, Place at, const Vec* row) noexcept nogil:
+    return rescaled(tiles, at, row) * row[PER_SUM]
 
 
-cdef void write_softmax(Job* job, Work* work) noexcept nogil:
-    if recall_exponentials(job, work):
+cdef void write_softmax(Work* work) noexcept nogil:
+    if recall_exponentials(work, <Logits*>work.options):
         write_probabilities(work, rescaled_softmax_formula, main_buffer(work), 0.0)
     else:
         write_probabilities(work, softmax_formula, main_buffer(work), 0.0)
 
 
-cdef inline Vec log_sum(Stats* stats) noexcept nogil:
-    return log_of_sum(total(stats.top), total(stats.below) * unlift(LIFT))
-
-
-cdef void finish_log_softmax(Job* _job, Work* work, Stats* stats, bint _report) noexcept nogil:
+cdef void finish_log_softmax(Work* work, void* data, bint _report) noexcept nogil:
+    cdef ExpSums* stats = <ExpSums*>data
     cdef Py_ssize_t g
     cdef Vec offset
     work.irregular = False
     for g in range(work.row_vectors):
-        offset = log_sum(stats + g) + nan_if_infinite(stats[g].max)
+        offset = log_sum(stats + g)
         work.irregular |= any_lane(not_finite(offset))
-        set_rows(work, A, g, offset)
+        set_rows(work, LOG_SUM, g, offset)
         set_rows(work, SHIFT, g, stats[g].max)
 
 
-cdef inline Vec log_softmax_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return (read(tiles.z, at) - row.shift) - row.a
+cdef inline Vec log_softmax_formula(Inputs tiles, Place at, const Vec* row) noexcept nogil:
+    return (read(tiles.z, at) - row[SHIFT]) - row[LOG_SUM]
 
 
-cdef void write_log_softmax(Job* job, Work* work) noexcept nogil:
-    write_probabilities(work, log_softmax_formula, recall_logits(job, work), -INFINITY)
+cdef void write_log_softmax(Work* work) noexcept nogil:
+    cdef Source z = recall_logits(work, <Logits*>work.options)
+    write_probabilities(work, log_softmax_formula, z, -INFINITY)
 
 
 def softmax(
@@ -99,17 +108,18 @@ def softmax(
     uint64_t class_axes, double scale, bint log, double softcap=0,
 ):
     """Return the softmax of x, or its logarithm, in `out` or a new array."""
-    cdef Job job
+    cdef Layout layout
+    cdef RowKernel kernel = RowKernel(
+        sizeof(ExpSums), measure_softmax, merge_lifted, finish_softmax, write_softmax, 0
+    )
     if out is None:
         out = allocate_like(x, dtype)
     x, bias, where = readable(x), readable(bias), readable(where)
-    begin_logits(&job, x, class_axes, scale, bias, where)
-    job.merge = merge_lifted
-    bind(&job.layout, OUT, out)
-    cut_into_tiles(&job.layout, RETAINABLE)
-    job.softcap = softcap
-    job.measure = measure_log_sum if log else measure_softmax
-    job.finish = finish_log_softmax if log else finish_softmax
-    job.write = write_log_softmax if log else write_softmax
-    run_job(&job)
+    cdef Logits logits = begin_logits(&layout, x, class_axes, bias, where, scale, softcap)
+    bind(&layout, OUT, out, OUTPUT)
+    cut_into_tiles(&layout, RETAINABLE)
+    if log:
+        kernel.measure, kernel.finish = measure_log_sum, finish_log_softmax
+        kernel.write = write_log_softmax
+    run_rows(&layout, kernel, &logits)
     return out

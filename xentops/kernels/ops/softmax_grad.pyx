@@ -11,122 +11,129 @@ cimport numpy as cnp
 from libc.math cimport INFINITY
 from libc.stdint cimport uint64_t
 
-from xentops.kernels.rows.driver cimport Job, Stats, run_job
-from xentops.kernels.rows.layout cimport OUT, PARTNER, RESULT, X, Slot, begin_layout, bind, has
-from xentops.kernels.rows.map_loop cimport RowValues, map_fetching
-from xentops.kernels.rows.moves cimport store_rows, store_tile
-from xentops.kernels.rows.primitives cimport A, Inputs, coefficient, pair, row_sum, set_rows
-from xentops.kernels.rows.sources cimport Place, read, source_of
-from xentops.kernels.rows.sum_loop cimport UNPADDED, Pair, sum_strips, sum_values
+from xentops.kernels.rows.coefficients cimport coefficient, row_sum, set_rows
+from xentops.kernels.rows.driver cimport Measure, RowKernel, Write, run_rows
+from xentops.kernels.rows.layout cimport (
+    DRIVER_SLOTS, INPUT, OUT, OUTPUT, PER_ROW, X, Layout, begin_layout, bind, has,
+)
+from xentops.kernels.rows.map_loop cimport write_tile
+from xentops.kernels.rows.moves cimport store_rows
+from xentops.kernels.rows.sources cimport Inputs, Place, pair, read, source_of
+from xentops.kernels.rows.sum_loop cimport UNPADDED, Sums, sum_strips, sum_values
 from xentops.kernels.rows.tiles cimport Work
 from xentops.kernels.rows.tiling cimport NOTHING, cut_into_tiles
 from xentops.kernels.simd.arrays cimport allocate_like, readable
 from xentops.kernels.simd.math cimport Exp, exp_parts, smaller, strong_product
-from xentops.kernels.simd.sums cimport accumulate, total
+from xentops.kernels.simd.sums cimport Sum, accumulate, total
 from xentops.kernels.simd.vec cimport Vec, add_product_where, add_where, by_precision, select
 
 cnp.import_array()
 
+cdef enum:
+    FACTORS = DRIVER_SLOTS  # what X is multiplied by: dy, or the weights
+    ROW_SUMS
 
-cdef inline Vec product_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
+cdef enum:
+    SUM
+
+
+cdef inline Vec product_term(Inputs tiles, Place at, const Vec* _row, Sums* sums) noexcept nogil:
     cdef Vec y = read(tiles.z, at), dy = read(tiles.u, at)
     sums.second = add_product_where((y != 0.0) & (dy != 0.0), sums.second, y, dy)
     return sums.second
 
 
-cdef inline Vec upstream_term(Inputs tiles, Place at, Vec _shift, Pair* sums) noexcept nogil:
+cdef inline Vec upstream_term(Inputs tiles, Place at, const Vec* _row, Sums* sums) noexcept nogil:
     sums.second = add_where(read(tiles.z, at) != -INFINITY, sums.second, read(tiles.u, at))
     return sums.second
 
 
-cdef void collect_sums(Work* work, Stats* stats) noexcept nogil:
+cdef void collect_sums(Work* work, void* stats) noexcept nogil:
     cdef Py_ssize_t g
     for g in range(work.row_vectors):
-        stats[g].below = row_sum(work, work.second, g)
+        (<Sum*>stats)[g] = row_sum(work, work.second, g)
 
 
 cdef inline Inputs both_operands(Work* work) noexcept nogil:
-    return pair(source_of(work, X), source_of(work, PARTNER))
+    return pair(source_of(work, X), source_of(work, FACTORS))
 
 
-cdef void measure_products(Job* job, Work* work, Stats* stats) noexcept nogil:
-    if has(&job.layout, PARTNER):
+cdef void measure_products(Work* work, void* stats) noexcept nogil:
+    if has(work.layout, FACTORS):
         sum_strips(work, product_term, both_operands(work), UNPADDED)
     else:
         sum_values(work, source_of(work, X))
     collect_sums(work, stats)
 
 
-cdef void measure_upstream(Job* _job, Work* work, Stats* stats) noexcept nogil:
+cdef void measure_upstream(Work* work, void* stats) noexcept nogil:
     sum_strips(work, upstream_term, both_operands(work), UNPADDED)
     collect_sums(work, stats)
 
 
-cdef void merge_sums(Job* _job, Stats* stats, Stats* later) noexcept nogil:
-    accumulate(&stats.below, total(later.below))
+cdef void merge_sums(Work* _work, void* stats, void* later) noexcept nogil:
+    accumulate(<Sum*>stats, total((<Sum*>later)[0]))
 
 
-cdef void finish_sums(Job* _job, Work* work, Stats* stats, bint report) noexcept nogil:
+cdef void finish_sums(Work* work, void* stats, bint report) noexcept nogil:
     cdef Py_ssize_t g
     for g in range(work.row_vectors):
-        set_rows(work, A, g, total(stats[g].below))
+        set_rows(work, SUM, g, total((<Sum*>stats)[g]))
     if report:
-        store_rows(work, RESULT, coefficient(work, A))
+        store_rows(work, ROW_SUMS, coefficient(work, SUM))
 
 
-cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
-    return strong_product(read(tiles.z, at), read(tiles.u, at) - row.a)
+cdef inline Vec softmax_grad_formula(Inputs tiles, Place at, const Vec* row) noexcept nogil:
+    return strong_product(read(tiles.z, at), read(tiles.u, at) - row[SUM])
 
 
-cdef void write_softmax_grad(Job* _job, Work* work) noexcept nogil:
-    if not map_fetching(work, softmax_grad_formula, both_operands(work), True, True):
-        store_tile(work)
+cdef void write_softmax_grad(Work* work) noexcept nogil:
+    write_tile(work, softmax_grad_formula, both_operands(work), True)
 
 
-cdef inline Vec log_softmax_grad_formula(Inputs tiles, Place at, RowValues* row) noexcept nogil:
+cdef inline Vec log_softmax_grad_formula(Inputs tiles, Place at, const Vec* row) noexcept nogil:
     # Near y = 0 this is (dy - s) - s * expm1(y), which keeps a confident winner's digits.
     cdef Vec y = read(tiles.z, at)
-    cdef Vec seen = select(row.a != 0.0, y, Vec(0.0))
+    cdef Vec seen = select(row[SUM] != 0.0, y, Vec(0.0))
     cdef Exp e = exp_parts(smaller(Vec(by_precision(88.37, 709.43)), seen), 0)
-    cdef Vec share = e.power * row.a
+    cdef Vec share = e.power * row[SUM]
     return select(y != -INFINITY, (read(tiles.u, at) - share) - share * (e.slope * e.r), Vec(0.0))
 
 
-cdef void write_log_softmax_grad(Job* _job, Work* work) noexcept nogil:
-    if not map_fetching(work, log_softmax_grad_formula, both_operands(work), True, True):
-        store_tile(work)
+cdef void write_log_softmax_grad(Work* work) noexcept nogil:
+    write_tile(work, log_softmax_grad_formula, both_operands(work), True)
 
 
-cdef void begin_sums(
-    Job* job, cnp.ndarray x, cnp.ndarray partner, Slot slot, cnp.ndarray out, uint64_t class_axes
-) noexcept:
-    begin_layout(&job.layout, x, class_axes)
-    bind(&job.layout, PARTNER, partner)
-    bind(&job.layout, slot, out)
-    cut_into_tiles(&job.layout, NOTHING)
-    job.measure, job.merge, job.finish = measure_products, merge_sums, finish_sums
+cdef int run_sums(Layout* layout, Measure measure, Write write) except -1:
+    cdef RowKernel kernel = RowKernel(sizeof(Sum), measure, merge_sums, finish_sums, write, 0)
+    cut_into_tiles(layout, NOTHING)
+    return run_rows(layout, kernel, NULL)
 
 
 def softmax_grad(
     cnp.ndarray y, cnp.ndarray dy, cnp.ndarray out, cnp.dtype dtype, uint64_t class_axes, bint log
 ):
     """Return the gradient through softmax, or through log_softmax, in `out` or a new array."""
-    cdef Job job
+    cdef Layout layout
     if out is None:
         out = allocate_like(y, dtype)
     y, dy = readable(y), readable(dy)
-    begin_sums(&job, y, dy, OUT, out, class_axes)
-    job.write = write_softmax_grad
+    begin_layout(&layout, y, class_axes)
+    bind(&layout, FACTORS, dy, INPUT)
+    bind(&layout, OUT, out, OUTPUT)
     if log:
-        job.measure, job.write = measure_upstream, write_log_softmax_grad
-    run_job(&job)
+        run_sums(&layout, measure_upstream, write_log_softmax_grad)
+    else:
+        run_sums(&layout, measure_products, write_softmax_grad)
     return out
 
 
 def row_sums(cnp.ndarray x, cnp.ndarray weights, cnp.ndarray out, uint64_t class_axes):
     """Write the sums of x, times the weights if given, to `out`."""
-    cdef Job job
+    cdef Layout layout
     x, weights = readable(x), readable(weights)
-    begin_sums(&job, x, weights, RESULT, out, class_axes)
-    job.layout.keeps_subnormals = True  # it stands in for np.sum
-    run_job(&job)
+    begin_layout(&layout, x, class_axes)
+    bind(&layout, FACTORS, weights, INPUT)
+    bind(&layout, ROW_SUMS, out, PER_ROW)
+    layout.keeps_subnormals = True  # it stands in for np.sum
+    run_sums(&layout, measure_products, NULL)

@@ -13,14 +13,14 @@ from libc.string cimport memset
 from xentops._threads cimport divides_well, run, threads_for
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Runs, Strided, address, box_number, box_origin, count_boxes, dense_pitches,
-    even_step, is_native_from, runs_of, volume, write_box,
+    is_native_from, runs_of, volume, write_box,
 )
 from xentops.kernels.boxes.planes cimport (
     MAX_INNER_PLANES, Batches, Planes, arrange_planes, batch_number, batches_of,
 )
 from xentops.kernels.simd.arrays cimport new_in_order_of, readable
 from xentops.kernels.simd.dtypes cimport native_type, read_one
-from xentops.kernels.simd.vec cimport in_reals, keep_subnormals, prefetch, real
+from xentops.kernels.simd.vec cimport even_step, in_reals, keep_subnormals, prefetch, real
 
 cnp.import_array()
 
@@ -113,38 +113,38 @@ cdef struct Scatter:
 
 
 cdef inline bint scatter_run(
-    Scatter run, int dy_code, int index_code, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
+    Scatter part, int dy_code, int index_code, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
 ) noexcept nogil:
     """Add to pixels `pitch` apart, and return whether an index missed the tile."""
     cdef bint missed = False
     cdef uint64_t pixel
     cdef Py_ssize_t at
-    for at in range(run.n):
-        pixel = <uint64_t>index_at(run.indices + at * run.index_stride, index_code) - run.first
-        if pixel < run.pixels:
-            to[pixel * pitch + at * next_plane] += read_one(run.dy + at * run.dy_stride, dy_code)
+    for at in range(part.n):
+        pixel = <uint64_t>index_at(part.indices + at * part.index_stride, index_code) - part.first
+        if pixel < part.pixels:
+            to[pixel * pitch + at * next_plane] += read_one(part.dy + at * part.dy_stride, dy_code)
         else:
             missed = True
     return missed
 
 
 cdef inline bint scatter_packed(
-    Scatter run, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
+    Scatter part, real* to, Py_ssize_t pitch, Py_ssize_t next_plane
 ) noexcept nogil:
     """As `scatter_run`, for packed `real` and int64, a cache line of indices at a time."""
-    cdef Py_ssize_t left = run.n
+    cdef Py_ssize_t left = part.n
     cdef bint missed = False
-    run.dy_stride, run.index_stride, run.n = sizeof(real), sizeof(int64_t), INDICES_PER_LINE
-    while left >= run.n:
-        prefetch(run.dy + INDICES_AHEAD * run.dy_stride)
-        prefetch(run.indices + INDICES_AHEAD * run.index_stride)
-        missed |= scatter_run(run, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
-        run.dy += run.n * run.dy_stride
-        run.indices += run.n * run.index_stride
-        to += run.n * next_plane
-        left -= run.n
-    run.n = left
-    return missed | scatter_run(run, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
+    part.dy_stride, part.index_stride, part.n = sizeof(real), sizeof(int64_t), INDICES_PER_LINE
+    while left >= part.n:
+        prefetch(part.dy + INDICES_AHEAD * part.dy_stride)
+        prefetch(part.indices + INDICES_AHEAD * part.index_stride)
+        missed |= scatter_run(part, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
+        part.dy += part.n * part.dy_stride
+        part.indices += part.n * part.index_stride
+        to += part.n * next_plane
+        left -= part.n
+    part.n = left
+    return missed | scatter_run(part, native_type(), cnp.NPY_INT64, to, pitch, next_plane)
 
 
 cdef bint scatter_tile(
@@ -156,36 +156,37 @@ cdef bint scatter_tile(
     cdef Four next_plane = [box.size[1] * box.size[2] * box.size[3], 0, 0, 1]
     cdef Py_ssize_t plane, row, column, inner = box.size[3]
     cdef bint missed = False, usual = dy.code == native_type() and indices.code == cnp.NPY_INT64
-    cdef Scatter run
+    cdef Scatter part
     cdef real* to
     if ranges == NULL and dy.strides[1] == size[2] * dy.strides[2] and (
         indices.strides[1] == size[2] * indices.strides[2]
     ):
         size[1], size[2] = 1, size[1] * size[2]
     cdef int along = 3 if inner > 1 else 0 if size[2] < min(size[0], 8) else 2
-    run.dy_stride, run.index_stride = dy.strides[along], indices.strides[along]
-    cdef bint side_by_side = run.dy_stride == sizeof(real) and run.index_stride == sizeof(int64_t)
-    run.first, run.pixels = box.start[1] * box.size[2], box.size[1] * box.size[2]
-    run.n, size[along] = size[along], 1
+    part.dy_stride, part.index_stride = dy.strides[along], indices.strides[along]
+    cdef bint side_by_side = part.dy_stride == sizeof(real) and part.index_stride == sizeof(int64_t)
+    part.first, part.pixels = box.start[1] * box.size[2], box.size[1] * box.size[2]
+    part.n, size[along] = size[along], 1
     for plane in range(size[0]):
         to = tile + plane * next_plane[0]
         for row in range(size[1]):
             if ranges != NULL and (
-                ranges[row].high < run.first or ranges[row].low >= run.first + <int64_t>run.pixels
+                ranges[row].high < part.first
+                or ranges[row].low >= part.first + <int64_t>part.pixels
             ):
                 continue
             for column in range(size[2]):
-                run.dy = address(dy.data, dy.strides, plane, row, column)
-                run.indices = address(indices.data, indices.strides, plane, row, column)
+                part.dy = address(dy.data, dy.strides, plane, row, column)
+                part.indices = address(indices.data, indices.strides, plane, row, column)
                 if not usual:
-                    missed |= scatter_run(run, dy.code, indices.code, to, inner, next_plane[along])
+                    missed |= scatter_run(part, dy.code, indices.code, to, inner, next_plane[along])
                 elif side_by_side and along == 2:
-                    missed |= scatter_packed(run, to, 1, 0)
+                    missed |= scatter_packed(part, to, 1, 0)
                 elif side_by_side and along == 3:
-                    missed |= scatter_packed(run, to, inner, 1)
+                    missed |= scatter_packed(part, to, inner, 1)
                 else:
                     missed |= scatter_run(
-                        run, native_type(), cnp.NPY_INT64, to, inner, next_plane[along]
+                        part, native_type(), cnp.NPY_INT64, to, inner, next_plane[along]
                     )
     return missed
 

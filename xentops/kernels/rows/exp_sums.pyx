@@ -1,21 +1,16 @@
 # The loops of exp_sums.pxd.
 
-from xentops.kernels.rows.driver cimport Job, Stats
-from xentops.kernels.rows.logits cimport load_logits, measure_max
-from xentops.kernels.rows.primitives cimport (
-    RESCALE, SHIFT, Inputs, only, per_row, row_sum, row_vector, set_rows,
-)
-from xentops.kernels.rows.sources cimport Place, main_buffer, read
-from xentops.kernels.rows.sum_loop cimport FETCH, KEEP, Pair, sum_strips
+from xentops.kernels.rows.coefficients cimport row_vector, set_rows
+from xentops.kernels.rows.logits cimport RESCALE, SHIFT, Logits, load_logits, measure_max
+from xentops.kernels.rows.sources cimport Inputs, Place, main_buffer, only, read
+from xentops.kernels.rows.sum_loop cimport FETCH, KEEP, Sums, sum_strips
 from xentops.kernels.rows.tiles cimport Work, block_maxima, recomputes
-from xentops.kernels.simd.math cimport LIFT, Exp, lifted_exp_parts, vexp
-from xentops.kernels.simd.sums cimport sum_of
-from xentops.kernels.simd.vec cimport LANES, Mask, Vec, add_product_where, add_where, load
+from xentops.kernels.simd.math cimport LIFT, exp_from, lifted_exp_parts, vexp
+from xentops.kernels.simd.vec cimport LANES, Vec, load
 
 
-cdef inline Vec exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
-    cdef Exp parts = lifted_exp_parts(read(tiles.z, at) - shift)
-    cdef Vec e = (parts.slope * parts.r + 1.0) * parts.power
+cdef inline Vec exp_term(Inputs tiles, Place at, const Vec* row, Sums* sums) noexcept nogil:
+    cdef Vec e = exp_from(lifted_exp_parts(read(tiles.z, at) - row[SHIFT]))
     sums.second = sums.second + e
     return e
 
@@ -24,36 +19,20 @@ cdef void exponentiate(Work* work) noexcept nogil:
     sum_strips(work, exp_term, only(main_buffer(work)), KEEP | FETCH)
 
 
-cdef inline Vec lower_exp_term(Inputs tiles, Place at, Vec shift, Pair* sums) noexcept nogil:
-    """Count the entries below the maximum, and sum their exponentials."""
-    cdef Vec z = read(tiles.z, at)
-    cdef Exp e = lifted_exp_parts(z - shift)
-    cdef Vec fraction = e.slope * e.r + 1.0
-    cdef Mask lower = z != shift  # not z - shift, which is NaN for a winner of +inf
-    sums.first = add_where(lower, sums.first, Vec(1.0))
-    sums.second = add_product_where(lower, sums.second, fraction, e.power)
-    return fraction * e.power
-
-
-cdef void measure_exp_sums(Work* work, Stats* stats, bint keep) noexcept nogil:
-    cdef Vec entries = Vec(<double>(work.tile.pitch if work.tile.along else work.tile.lines))
-    cdef Py_ssize_t g
+cdef void sum_exponentials(Work* work, bint keep) noexcept nogil:
     if keep:
         sum_strips(work, lower_exp_term, only(main_buffer(work)), KEEP | FETCH)
     else:
         sum_strips(work, lower_exp_term, only(main_buffer(work)), FETCH)
-    for g in range(work.row_vectors):
-        stats[g].top = sum_of(entries - per_row(work, work.first, g, False))
-        stats[g].below = row_sum(work, work.second, g)
 
 
-cdef bint recall_exponentials(Job* job, Work* work) noexcept nogil:
+cdef bint recall_exponentials(Work* work, const Logits* logits) noexcept nogil:
     cdef Py_ssize_t g
     cdef Vec drop
-    if job.layout.classes.count == 1:
+    if work.layout.classes.count == 1:
         return False
     if recomputes(work):
-        load_logits(job, work, NULL)
+        load_logits(work, logits, NULL)
         exponentiate(work)
         return False
     for g in range(work.row_vectors):
@@ -62,10 +41,13 @@ cdef bint recall_exponentials(Job* job, Work* work) noexcept nogil:
     return True
 
 
-cdef void merge_lifted(Job* _job, Stats* stats, Stats* later) noexcept nogil:
-    merge_exp_sums(stats, later, LIFT)
+cdef void merge_lifted(Work* _work, void* stats, void* later) noexcept nogil:
+    merge_exp_sums(<ExpSums*>stats, <ExpSums*>later, LIFT)
 
 
-cdef void measure_log_sum(Job* job, Work* work, Stats* stats) noexcept nogil:
-    measure_max(job, work, NULL, stats)
-    measure_exp_sums(work, stats, False)
+cdef void measure_log_sum(Work* work, void* stats) noexcept nogil:
+    cdef Py_ssize_t g
+    measure_max(work, <Logits*>work.options, NULL)
+    sum_exponentials(work, False)
+    for g in range(work.row_vectors):
+        (<ExpSums*>stats)[g] = exp_sums_of(work, g)

@@ -7,34 +7,35 @@
 # None of this depends on the thread count, so neither do the results' bits.
 
 cimport numpy as cnp
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport llabs
 
-from xentops.kernels.simd.dtypes cimport native_type, type_code
+from xentops.kernels.simd.dtypes cimport native_type
 from xentops.kernels.simd.vec cimport real
 
 cdef enum:
     MAX_DIMS = 65  # NumPy's limit, and a spare axis of length 1
 
-cdef enum Slot:
-    # One value per row and class.
-    X
-    BIAS
-    WHERE
-    PARTNER  # logsumexp's b, dense labels, or an upstream gradient
-    CLASS_WEIGHT
-    OUT
-    # One value per row.
-    LABEL
-    WEIGHT
-    UPSTREAM
-    RESULT
-    SECOND_RESULT
-    ARGMAX
-    SLOTS
+# A slot names an operand, or a tile buffer of each thread. A kernel numbers its own in an enum,
+# from DRIVER_SLOTS on, or from LOGIT_SLOTS if it uses logits.pxd. All stay below MAX_SLOTS.
+ctypedef int Slot
+
+cdef enum:
+    X  # the input that gives the shape, and whose memory order the tiles follow
+    OUT  # the usual output
+    STAGE  # a buffer for converting and transposing
+    DRIVER_SLOTS
+    MAX_SLOTS = 20
+
+cdef enum Role:
+    INPUT  # a value per row and class
+    SIDE_INPUT  # the same, but often broadcast, so it has no say in the tiling
+    OUTPUT  # a value per row and class
+    PER_ROW  # read or written; it may leave out the class axes
 
 cdef struct Operand:
-    char* data  # NULL if absent
+    char* data
+    Role role
     int code
     Py_ssize_t row_stride
     Py_ssize_t class_stride
@@ -57,9 +58,14 @@ cdef struct Layout:
     uint64_t class_axes  # one bit per axis
     Py_ssize_t size
     Py_ssize_t shape[MAX_DIMS]
+    uint32_t present  # one bit per slot
+    uint32_t buffered
+    int n_buffers
+    int n_inputs  # of the role INPUT
+    int n_outputs
     int n_bound
-    Slot bound[<int>SLOTS]
-    Operand operands[<int>SLOTS]
+    Slot bound[MAX_SLOTS]
+    Operand operands[MAX_SLOTS]
     Side rows
     Side classes
     Py_ssize_t fold  # rows per step of the rows' cut axis
@@ -73,8 +79,19 @@ cdef struct Layout:
     Py_ssize_t segments
 
 
+# Start a layout with x in the slot X. Bind the other operands, and then call `cut_into_tiles`.
+cdef void begin_layout(Layout* layout, cnp.ndarray x, uint64_t class_axes) noexcept
+
+# Put an array, unless it is None, into a free slot. It must broadcast to x or to x's rows, be
+# `readable`, and outlive the layout. Outputs hold `real` or, from float32, a half type.
+cdef void bind(Layout* layout, Slot slot, cnp.ndarray array, Role role) noexcept
+
+# Sort each side's axes by X's strides, and merge those that continue each other in all operands.
+cdef void order_axes(Layout* layout) noexcept nogil
+
+
 cdef inline bint has(const Layout* layout, Slot slot) noexcept nogil:
-    return layout.operands[<int>slot].data != NULL
+    return layout.present >> slot & 1
 
 
 cdef inline bint is_packed(int code, Py_ssize_t stride) noexcept nogil:
@@ -85,58 +102,12 @@ cdef inline bint is_class_axis(const Layout* layout, int dim) noexcept nogil:
     return layout.class_axes >> dim & 1
 
 
-cdef inline void begin_layout(Layout* layout, cnp.ndarray x, uint64_t class_axes) noexcept:
-    cdef int i
-    layout.ndim, layout.class_axes, layout.n_bound, layout.size = x.ndim, class_axes, 0, 1
-    layout.keeps_subnormals = False
-    for i in range(x.ndim):
-        layout.shape[i] = x.shape[i]
-        layout.size *= x.shape[i]
-    layout.shape[x.ndim] = 1
-    for i in range(<int>SLOTS):
-        layout.operands[i].data = NULL
-    bind(layout, X, x)
-
-
-cdef inline void bind(Layout* layout, Slot slot, cnp.ndarray array) noexcept:
-    """Broadcast `array`, if any, into a slot. Arrays per row may leave out the class axes."""
-    if array is None:
-        return
-    cdef Operand* operand = &layout.operands[<int>slot]
-    cdef bint skip_classes = slot >= LABEL and array.ndim < layout.ndim
-    cdef int dim, own = array.ndim - 1
-    operand.data, operand.code = array.data, type_code(array)
-    layout.bound[layout.n_bound] = slot
-    layout.n_bound += 1
-    operand.strides[layout.ndim] = 0
-    for dim in range(layout.ndim - 1, -1, -1):
-        operand.strides[dim] = 0
-        if own >= 0 and not (skip_classes and is_class_axis(layout, dim)):
-            if array.shape[own] != 1:
-                operand.strides[dim] = array.strides[own]
-            own -= 1
+cdef inline void add_buffer(Layout* layout, Slot slot) noexcept nogil:
+    """Give each thread a tile in `work.buffers[slot]`. Inputs have theirs already."""
+    layout.buffered |= 1 << slot
+    layout.n_buffers += 1
 
 
 cdef inline size_t spacing(const Layout* layout, int dim) noexcept nogil:
     """Orders the axes as they lie in memory; broadcast ones count as outermost."""
-    return <size_t>llabs(layout.operands[<int>X].strides[dim]) - 1
-
-
-cdef inline Py_ssize_t locate(
-    const Layout* layout, const Side* side, Py_ssize_t index, char** pointers
-) noexcept nogil:
-    """Advance each operand's pointer to piece `index`, and return its start on the cut axis."""
-    cdef Py_ssize_t position, extent, start = 0
-    cdef int i, k, dim, slot
-    for i in range(side.ndim - 1, -1, -1):
-        dim, position = side.dims[i], index
-        if i > 0:
-            extent = side.pieces if dim == side.cut else layout.shape[dim]
-            position, index = index % extent, index // extent
-        if dim == side.cut:
-            position *= side.piece
-            start = position
-        for k in range(layout.n_bound):
-            slot = layout.bound[k]
-            pointers[slot] += position * layout.operands[slot].strides[dim]
-    return start
+    return <size_t>llabs(layout.operands[X].strides[dim]) - 1

@@ -2,8 +2,10 @@
 
 from libc.math cimport INFINITY
 
-from xentops.kernels.rows.primitives cimport Inputs, pair
-from xentops.kernels.rows.sources cimport Place, Source, main_buffer, place, read, vector_in
+from xentops.kernels.rows.layout cimport Slot
+from xentops.kernels.rows.sources cimport (
+    Inputs, Place, Source, buffered, pair, place, read, vector_in,
+)
 from xentops.kernels.rows.tiles cimport LINES_AHEAD, Tile, Work
 from xentops.kernels.simd.math cimport largest
 from xentops.kernels.simd.vec cimport LANES, Vec, first_lanes, larger, prefetch, select, store
@@ -62,11 +64,13 @@ cdef inline void max_band(
         work.first[strip] = larger(even, odd)
 
 
-cdef inline void max_strips(Work* work, Transform transform, void* how, Source x) noexcept nogil:
-    """Fill X's buffer from x, and put its strips' maxima in work.first. These skip NaN and are
+cdef inline void max_strips(
+    Work* work, Transform transform, void* how, Source x, Slot buffer
+) noexcept nogil:
+    """Fill a buffer from x, and put its strips' maxima in work.first. These skip NaN and are
     never below the lowest finite number."""
     cdef Tile tile = work.tile
-    cdef Inputs tiles = pair(main_buffer(work), x)
+    cdef Inputs tiles = pair(buffered(work, work.buffers[buffer]), x)
     cdef Py_ssize_t start = 0, stop
     if tile.along:
         max_band(work, transform, how, tiles, tile, True, 0, tile.vectors)

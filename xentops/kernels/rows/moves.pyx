@@ -2,12 +2,12 @@
 
 from libc.stdlib cimport llabs
 
-from xentops.kernels.rows.layout cimport OUT, X, Operand, Slot, has, is_packed
-from xentops.kernels.rows.tiles cimport LINES_AHEAD, LONG_LINE, STAGE, Loaded, Tile, Work
+from xentops.kernels.rows.layout cimport STAGE, Operand, Slot, has, is_packed
+from xentops.kernels.rows.tiles cimport LINES_AHEAD, LONG_LINE, Loaded, Tile, Work
 from xentops.kernels.simd.dtypes cimport narrow, native_type, read_one, widen
 from xentops.kernels.simd.vec cimport (
-    LANES, Mask, Vec, first_lanes, gather_transposed, in_reals, load, load_first, prefetch, real,
-    scatter_transposed, select, store, store_first,
+    LANES, Mask, Vec, copy_reals, first_lanes, gather_transposed, in_reals, load, load_first,
+    prefetch, real, scatter_transposed, select, store,
 )
 
 
@@ -23,7 +23,7 @@ cdef void pad_lines(const Tile* tile, real* values, double fill) noexcept nogil:
 cdef bint move_across_lines(Work* work, View view, real* values, bint loading) noexcept nogil:
     cdef Tile tile = work.tile
     cdef Py_ssize_t i, pitch = tile.lines
-    cdef real* memory = work.buffers[<int>STAGE]
+    cdef real* memory = work.buffers[STAGE]
     cdef bint direct = is_packed(view.code, view.line_stride)
     # Other dtypes and strides pass through the stage, in one run or in one run per lane.
     cdef bint one_run = view.lane_stride == tile.lines * view.line_stride
@@ -35,9 +35,10 @@ cdef bint move_across_lines(Work* work, View view, real* values, bint loading) n
         return False
     if direct:
         memory, pitch = <real*>view.data, in_reals(view.lane_stride)
-    for i in range(runs if loading else 0):
-        widen(view.data + i * view.lane_stride, view.code, view.line_stride, memory + i * pitch,
-              run_length)
+    if loading:
+        for i in range(runs):
+            widen(view.data + i * view.lane_stride, view.code, view.line_stride, memory + i * pitch,
+                  run_length)
     i = 0
     while i < tile.lines:
         (gather_transposed if loading else scatter_transposed)(
@@ -45,30 +46,31 @@ cdef bint move_across_lines(Work* work, View view, real* values, bint loading) n
             min(<Py_ssize_t>LANES, tile.lines - i),
         )
         i += LANES
-    for i in range(0 if loading else runs):
-        narrow(memory + i * pitch, view.data + i * view.lane_stride, view.code, view.line_stride,
-               run_length)
+    if not loading:
+        for i in range(runs):
+            narrow(memory + i * pitch, view.data + i * view.lane_stride, view.code,
+                   view.line_stride, run_length)
     return True
 
 
-cdef inline void move_run(real* memory, real* values, Py_ssize_t n, bint loading) noexcept nogil:
-    """Loading overwrites the rest of the last vector."""
-    cdef Py_ssize_t i = 0
-    cdef real* source = memory if loading else values
-    cdef real* to = values if loading else memory
-    while i + LANES < n:
-        store(to + i, load(source + i))
-        i += LANES
-    if loading:
-        store(to + i, load_first(source + i, n - i, Vec(0.0)))
-    else:
-        store_first(to + i, n - i, load(source + i))
+cdef inline void load_run(
+    const real* source, real* to, Py_ssize_t n, double fill, Py_ssize_t ahead
+) noexcept nogil:
+    """Copy n values and pad the last vector, while prefetching `ahead` bytes on, unless 0."""
+    cdef Py_ssize_t at = 0
+    while n - at >= LANES:
+        if ahead:
+            prefetch(<const char*>(source + at) + ahead)
+        store(to + at, load(source + at))
+        at += LANES
+    if at < n:
+        store(to + at, load_first(source + at, n - at, Vec(fill)))
 
 
 cdef inline void move_folded(Work* work, View view, real* values, bint loading) noexcept nogil:
     cdef Tile tile = work.tile
     cdef Py_ssize_t line, run, fold = work.layout.fold, runs = tile.length // fold
-    cdef real* stage = work.buffers[<int>STAGE]
+    cdef real* stage = work.buffers[STAGE]
     cdef View near = view
     cdef char* memory
     cdef real* own
@@ -86,8 +88,10 @@ cdef inline void move_folded(Work* work, View view, real* values, bint loading) 
         for run in range(runs):
             memory = near.data + line * near.line_stride + run * near.fold_stride
             own = values + line * tile.pitch + run * fold
-            if is_packed(near.code, near.lane_stride):
-                move_run(<real*>memory, own, fold, loading)
+            if is_packed(near.code, near.lane_stride) and loading:
+                load_run(<real*>memory, own, fold, 0.0, 0)
+            elif is_packed(near.code, near.lane_stride):
+                copy_reals(own, <real*>memory, fold)
             elif loading:
                 widen(memory, near.code, near.lane_stride, own, fold)
             else:
@@ -104,29 +108,24 @@ cdef inline bint is_one_run(const Tile* tile, View view) noexcept nogil:
 cdef real* load_tile(Work* work, Slot slot, double fill) noexcept nogil:
     cdef Tile tile = work.tile
     cdef View view = view_of(work, slot)
-    cdef real* values = work.buffers[<int>slot]
-    cdef Py_ssize_t line, i, whole = tile.length // LANES, rest = tile.length % LANES
-    cdef const real* source
+    cdef real* values = work.buffers[slot]
+    cdef Py_ssize_t line, i
     cdef real* to
     cdef Vec constant
-    work.loaded[<int>slot].source = NULL
+    work.loaded[slot].source = NULL
     if view.folded:
         move_folded(work, view, values, True)
         pad_lines(&tile, values, fill)
         return values
     if not is_packed(view.code, view.lane_stride) and is_one_run(&tile, view):
-        to = work.buffers[<int>STAGE]
+        to = work.buffers[STAGE]
         widen(view.data, view.code, view.lane_stride, to, tile.lines * tile.length)
         view.data, view.code = <char*>to, native_type()
         view.lane_stride, view.line_stride = sizeof(real), tile.length * sizeof(real)
     if is_packed(view.code, view.lane_stride):
         for line in range(tile.lines):
-            source, to = <real*>(view.data + line * view.line_stride), values + line * tile.pitch
-            for i in range(whole):
-                prefetch(<char*>(source + i * LANES) + LINES_AHEAD * view.line_stride)
-                store(to + i * LANES, load(source + i * LANES))
-            if rest:
-                store(to + whole * LANES, load_first(source + whole * LANES, rest, Vec(fill)))
+            load_run(<real*>(view.data + line * view.line_stride), values + line * tile.pitch,
+                     tile.length, fill, LINES_AHEAD * view.line_stride)
         return values
     if view.lane_stride == 0 and tile.length > 0:
         for line in range(tile.lines):
@@ -142,24 +141,24 @@ cdef real* load_tile(Work* work, Slot slot, double fill) noexcept nogil:
 
 
 cdef const real* read_tile(Work* work, Slot slot) noexcept nogil:
-    cdef Loaded* loaded = &work.loaded[<int>slot]
+    cdef Loaded* loaded = &work.loaded[slot]
     if not has(work.layout, slot):
         return NULL
     if not (
-        loaded.source == work.pointers[<int>slot]
+        loaded.source == work.pointers[slot]
         and loaded.lines == work.tile.lines
         and loaded.length == work.tile.length
     ):
         load_tile(work, slot, 0.0)
-        loaded.source = work.pointers[<int>slot]
+        loaded.source = work.pointers[slot]
         loaded.lines, loaded.length = work.tile.lines, work.tile.length
-    return work.buffers[<int>slot]
+    return work.buffers[slot]
 
 
-cdef void store_tile(Work* work) noexcept nogil:
-    cdef real* values = work.buffers[<int>X]
-    cdef View view = view_of(work, OUT)
-    cdef real* stage = work.buffers[<int>STAGE]
+cdef void store_tile(Work* work, Slot buffer, Slot output) noexcept nogil:
+    cdef real* values = work.buffers[buffer]
+    cdef View view = view_of(work, output)
+    cdef real* stage = work.buffers[STAGE]
     cdef Tile tile = work.tile
     cdef Py_ssize_t line, i
     if view.folded:
@@ -176,8 +175,27 @@ cdef void store_tile(Work* work) noexcept nogil:
                    view.lane_stride, tile.length)
 
 
+cdef void load_rows(const Work* work, Slot slot, double factor, real* to) noexcept nogil:
+    cdef const double* source
+    cdef Py_ssize_t row, step, rows = work.tile.rows
+    if not has(work.layout, slot):
+        for row in range(work.row_vectors):
+            store(to + row * LANES, Vec(factor))
+    else:
+        source = <const double*>work.group_pointers[slot]
+        step = work.layout.operands[slot].row_stride // <Py_ssize_t>sizeof(double)
+        if step == 1:  # a loop of its own, which the compiler vectorises
+            for row in range(rows):
+                to[row] = <real>(source[row] * factor)
+        else:
+            for row in range(rows):
+                to[row] = <real>(source[row * step] * factor)
+    row = (work.row_vectors - 1) * LANES
+    store(to + row, select(first_lanes(rows - row), load(to + row), Vec(0.0)))
+
+
 cdef void store_rows(const Work* work, Slot slot, const real* values) noexcept nogil:
-    cdef const Operand* operand = &work.layout.operands[<int>slot]
-    if operand.data != NULL:
-        narrow(values, work.group_pointers[<int>slot], operand.code, operand.row_stride,
+    cdef const Operand* operand = &work.layout.operands[slot]
+    if has(work.layout, slot):
+        narrow(values, work.group_pointers[slot], operand.code, operand.row_stride,
                work.tile.rows)

@@ -3,22 +3,22 @@
 from libc.stdlib cimport llabs
 
 from xentops._threads cimport CACHE_LINE
-from xentops.kernels.rows.layout cimport BIAS, OUT, PARTNER, WHERE, X, Operand, Slot
+from xentops.kernels.rows.layout cimport INPUT, OUTPUT, SIDE_INPUT, Layout, Operand, Role, Slot
 from xentops.kernels.rows.tiles cimport Stream, Work, tile_vectors
 from xentops.kernels.simd.vec cimport ceil_div
 
 
 cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
     """The next tile's address is a guess, which is wrong only where an axis ends."""
-    cdef const Operand* operand = &work.layout.operands[<int>slot]
+    cdef const Operand* operand = &work.layout.operands[slot]
     cdef Stream* stream = &work.streams[work.n_streams]
     cdef Py_ssize_t inner = operand.class_stride, outer = operand.fold_stride
     cdef Py_ssize_t length = work.tile.classes, runs = work.tile.rows
     if work.layout.fold > 1:
         runs //= work.layout.fold
-    if operand.data == NULL or (outer == 0 and work.layout.classes.count == 1):
+    if outer == 0 and work.layout.classes.count == 1:
         return
-    stream.at = work.pointers[<int>slot]
+    stream.at = work.pointers[slot]
     if next_tile and work.first_class + length < work.layout.classes.length:
         stream.at += length * inner
     elif next_tile:
@@ -41,12 +41,15 @@ cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:
 
 
 cdef void aim_streams(Work* work, bint measuring) noexcept nogil:
+    cdef const Layout* layout = work.layout
+    cdef Role role
+    cdef int i
     work.n_streams = 0
-    if not work.layout.prefetches:
+    if not layout.prefetches:
         return
-    add_stream(work, X, True)
-    add_stream(work, PARTNER, True)
-    add_stream(work, BIAS, True)
-    add_stream(work, WHERE, True)
-    if work.writing:
-        add_stream(work, OUT, not measuring)
+    for i in range(layout.n_bound):
+        role = layout.operands[layout.bound[i]].role
+        if role == INPUT or role == SIDE_INPUT:
+            add_stream(work, layout.bound[i], True)
+        elif role == OUTPUT and work.writing:
+            add_stream(work, layout.bound[i], not measuring)

@@ -10,6 +10,12 @@ cdef struct Source:
     const real* data  # NULL if absent
     Py_ssize_t pitch  # between lines
 
+# The tiles that a term or formula reads, in the order that its caller gave them.
+cdef struct Inputs:
+    Source z
+    Source u
+    Source v
+
 cdef struct Place:
     Py_ssize_t line
     Py_ssize_t start  # in the line
@@ -49,7 +55,7 @@ cdef inline Source buffered(const Work* work, const real* values) noexcept nogil
 
 
 cdef inline Source main_buffer(const Work* work) noexcept nogil:
-    return buffered(work, work.buffers[<int>X])
+    return buffered(work, work.buffers[X])
 
 
 cdef inline Source lines_of(Work* work, Slot slot) noexcept nogil:
@@ -67,3 +73,13 @@ cdef inline Source source_of(Work* work, Slot slot) noexcept nogil:
     if work.tile.along or work.tile.lines <= LINES_IN_PLACE:
         return lines_of(work, slot)
     return buffered(work, read_tile(work, slot))
+
+
+cdef inline Inputs pair(Source z, Source u) noexcept nogil:
+    cdef Inputs tiles
+    tiles.z, tiles.u, tiles.v = z, u, u
+    return tiles
+
+
+cdef inline Inputs only(Source z) noexcept nogil:
+    return pair(z, z)

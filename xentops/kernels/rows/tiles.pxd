@@ -4,9 +4,7 @@
 # vectors run along rows, and a class when they run across. Reductions walk it in *strips*: the
 # vectors that belong to one row, or to one vector of rows.
 
-from libc.stdint cimport int32_t
-
-from xentops.kernels.rows.layout cimport CLASS_WEIGHT, SLOTS, X, Layout
+from xentops.kernels.rows.layout cimport MAX_SLOTS, X, Layout
 from xentops.kernels.rows.tiling cimport MAX_ROWS, MAX_STRIPS
 from xentops.kernels.simd.vec cimport LANES, Vec, real, whole_vectors
 
@@ -19,13 +17,6 @@ cdef struct Tile:
     Py_ssize_t pitch
     Py_ssize_t strips
     Py_ssize_t vectors  # in a strip
-
-cdef enum:
-    # Buffers 0 to CLASS_WEIGHT hold those slots' tiles.
-    STAGE = <int>CLASS_WEIGHT + 1
-    SLOPE
-    SMOOTHING
-    BUFFERS
 
 # The tile that a buffer holds, so that a broadcast operand is loaded once.
 cdef struct Loaded:
@@ -46,25 +37,28 @@ cdef enum:
     LINES_AHEAD = 12  # the CPU does not foresee short lines that lie far apart
     LONG_LINE = 512
     UNROLL = 4
+    MAX_COEFFICIENTS = 12
 
 cdef struct Work:
     # One partial result per strip.
     Vec first[MAX_STRIPS + 16]
     Vec second[MAX_STRIPS + 16]
-    # Values per row, for the row primitives. The odd length spreads them over the cache's sets.
-    real coefficients[7][MAX_ROWS + 16]
-    int32_t label_positions[MAX_ROWS]
+    Vec third[MAX_STRIPS + 16]
+    # Values per row, for terms and formulas. The odd length spreads them over the cache's sets.
+    real coefficients[MAX_COEFFICIENTS][MAX_ROWS + 16]
+    void* options  # the kernel's, shared by all threads
+    void* own  # the kernel's scratch in this thread
     const Layout* layout
     Tile tile
     Py_ssize_t group
     Py_ssize_t first_class
     Py_ssize_t row_vectors
-    char* group_pointers[<int>SLOTS]
-    char* pointers[<int>SLOTS]
-    real* buffers[<int>BUFFERS]
-    Loaded loaded[<int>BUFFERS]
+    char* group_pointers[MAX_SLOTS]
+    char* pointers[MAX_SLOTS]
+    real* buffers[MAX_SLOTS]
+    Loaded loaded[MAX_SLOTS]
     real* retained  # the group's blocks of X's buffer, each followed by its maxima; or NULL
-    Stream streams[5]
+    Stream streams[MAX_SLOTS]
     Py_ssize_t n_streams
     bint writing  # the store step comes next
     bint irregular  # some row needs more than the plain formula
@@ -81,7 +75,7 @@ cdef inline Py_ssize_t retained_size(const Layout* layout) noexcept nogil:
 
 
 cdef inline real* block_maxima(const Work* work) noexcept nogil:
-    return work.buffers[<int>X] + work.layout.tile_size + LANES
+    return work.buffers[X] + work.layout.tile_size + LANES
 
 
 cdef inline bint recomputes(const Work* work) noexcept nogil:

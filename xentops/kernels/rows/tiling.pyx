@@ -1,55 +1,43 @@
 # The cost model behind tiling.pxd.
 
 from xentops.kernels.rows.layout cimport (
-    LABEL, OUT, PARTNER, X, Layout, Operand, Side, Slot, has, is_class_axis, is_packed, spacing,
+    INPUT, PER_ROW, Layout, Operand, Side, is_packed, order_axes, spacing,
 )
-from xentops.kernels.simd.vec cimport LANES, ceil_div, in_reals, whole_vectors
+from xentops.kernels.simd.vec cimport LANES, ceil_div, even_step, in_reals, whole_vectors
 
-
-cdef bint can_merge(Layout* layout, int outer, int inner) noexcept nogil:
-    cdef const Py_ssize_t* strides
-    cdef int i
-    for i in range(layout.n_bound):
-        strides = &layout.operands[<int>layout.bound[i]].strides[0]
-        if strides[outer] != strides[inner] * layout.shape[inner]:
-            return False
-    return True
-
-
-cdef void collect_axes(Layout* layout, Side* side, bint classes) noexcept nogil:
-    """Sort and merge one side's axes."""
-    cdef int dim, i, n = 0
-    for dim in range(layout.ndim):
-        if is_class_axis(layout, dim) == classes and layout.shape[dim] != 1:
-            if layout.shape[dim] == 0:
-                side.dims[0], n = dim, 1
-                break
-            i = n
-            while i > 0 and spacing(layout, side.dims[i - 1]) < spacing(layout, dim):
-                side.dims[i] = side.dims[i - 1]
-                i -= 1
-            side.dims[i] = dim
-            n += 1
-    side.ndim = 0
-    for i in range(n):
-        dim = side.dims[i]
-        if side.ndim > 0 and can_merge(layout, side.dims[side.ndim - 1], dim):
-            side.ndim -= 1
-            layout.shape[dim] *= layout.shape[side.dims[side.ndim]]
-        side.dims[side.ndim] = dim
-        side.ndim += 1
+cdef enum:
+    TILE_BYTES = 16384  # stays in the first-level cache beside the data that streams through
+    WHOLE_ROW_BYTES = 262144  # a tile this large still beats merging blocks
+    BLOCK_BYTES = 32768
+    RETAINED_BYTES = 1048576  # beyond the second-level cache, computing exp again is as quick
+    CACHED_BYTES = 4194304  # smaller input is not worth prefetching
+    MIN_LINE = 12  # values
+    MIN_TILE = 192
+    MIN_FOLD = 4
+    MIN_LINE_BYTES = 256  # shorter runs waste memory bandwidth
+    WIDE_LINE_BYTES = 768
+    BLOCK_LINES = 32  # fewer make merging costly
+    FEW_ROWS = 8  # threads may have to share them, so they are cut sooner
+    MIN_SEGMENT_CLASSES = 512
+    MAX_SEGMENTS = 64
 
 
 cdef inline Py_ssize_t most_rows_across() noexcept nogil:
     return min(<Py_ssize_t>MAX_ROWS, MAX_STRIPS * LANES)
 
 
+cdef inline bint rows_lie_apart(const Layout* layout) noexcept nogil:
+    return spacing(layout, layout.classes.cut) < spacing(layout, layout.rows.cut)
+
+
 cdef void choose_cut(const Layout* layout, Side* side, Py_ssize_t enough) noexcept nogil:
     """Take the innermost axis that is long enough to fill a tile's side, or else the longest."""
+    cdef Py_ssize_t length
     cdef int i
     side.cut = layout.ndim
     for i in range(side.ndim - 1, -1, -1):
-        if side.cut == layout.ndim or layout.shape[side.cut] < min(enough, layout.shape[side.dims[i]]):
+        length = min(enough, layout.shape[side.dims[i]])
+        if side.cut == layout.ndim or layout.shape[side.cut] < length:
             side.cut = side.dims[i]
     side.length = layout.shape[side.cut]
 
@@ -66,13 +54,15 @@ cdef int fold_rows(Layout* layout) noexcept nogil:
     cdef Py_ssize_t fold = layout.shape[inner]
     # Unfolded, a tile is one fold; or, if that is too short a line, it is gathered value by value.
     cdef Py_ssize_t most = most_rows_across() if fold >= MIN_LINE else 8 * MAX_ROWS
-    if fold < MIN_FOLD or fold * max(layout.classes.length, 1) > most or layout.shape[outer] < FEW_ROWS:
+    if fold < MIN_FOLD or layout.shape[outer] < FEW_ROWS:
+        return side.cut
+    if fold * max(layout.classes.length, 1) > most:
         return side.cut
     if spacing(layout, layout.classes.cut) <= spacing(layout, inner):
         return side.cut
     for i in range(layout.n_bound):  # values per row are always read and written with one stride
-        operand = &layout.operands[<int>layout.bound[i]]
-        if layout.bound[i] >= LABEL and operand.strides[outer] != fold * operand.strides[inner]:
+        operand = &layout.operands[layout.bound[i]]
+        if operand.role == PER_ROW and operand.strides[outer] != fold * operand.strides[inner]:
             return side.cut
     layout.fold, side.cut, side.length = fold, outer, layout.shape[outer]
     side.ndim -= 1
@@ -84,7 +74,7 @@ cdef void cut_side(const Layout* layout, Side* side, Py_ssize_t most, bint vecto
     cdef int i
     side.pieces, side.piece = 1, side.length
     if side.length > most:
-        side.piece = ceil_div(side.length, ceil_div(side.length, most))
+        side.piece = even_step(side.length, most)
         if vectors:
             side.piece = whole_vectors(side.piece)
         side.pieces = ceil_div(side.length, side.piece)
@@ -98,8 +88,8 @@ cdef bint prefers_along(const Layout* layout) noexcept nogil:
     """Compare rough cycle counts: per vector, per transposed vector, and per line."""
     cdef double rows = min(layout.rows.length, MAX_ROWS), classes = layout.classes.length
     cdef int shuffles = 2 + (<int>LANES > 4) + (<int>LANES > 8)
-    cdef double transpose = shuffles * (1 + has(layout, PARTNER) + has(layout, OUT))
-    cdef bint rows_apart = spacing(layout, layout.classes.cut) < spacing(layout, layout.rows.cut)
+    cdef double transpose = shuffles * (layout.n_inputs + layout.n_outputs)
+    cdef bint rows_apart = rows_lie_apart(layout)
     cdef double along = whole_vectors(<Py_ssize_t>classes) * (10 + transpose * (not rows_apart))
     cdef double across = whole_vectors(<Py_ssize_t>rows) * (10 + transpose * rows_apart)
     return rows * (along + 13 * LANES) < classes * (across + 4 * LANES)
@@ -117,25 +107,31 @@ cdef void cut_along(Layout* layout) noexcept nogil:
     classes = whole_vectors(classes)
     cut_side(layout, &layout.classes, classes, True)
     rows = min(max(in_reals(TILE_BYTES) // classes, rows), MAX_STRIPS)
-    cut_side(layout, &layout.rows, rows & -<int>LANES if rows > 2 * LANES else rows, rows > 2 * LANES)
+    cdef bint many = rows > 2 * LANES
+    cut_side(layout, &layout.rows, rows & -<int>LANES if many else rows, many)
     layout.group_rows = whole_vectors(layout.rows.piece)
     layout.tile_size = layout.rows.piece * whole_vectors(layout.classes.piece)
 
 
-cdef inline bint lies_across(const Layout* layout, Slot slot) noexcept nogil:
-    cdef const Operand* operand = &layout.operands[<int>slot]
-    return operand.data == NULL or is_packed(operand.code, operand.row_stride)
+cdef bint inputs_lie_across(const Layout* layout) noexcept nogil:
+    cdef const Operand* operand
+    cdef int i
+    for i in range(layout.n_bound):
+        operand = &layout.operands[layout.bound[i]]
+        if operand.role == INPUT and not is_packed(operand.code, operand.row_stride):
+            return False
+    return True
 
 
 cdef void cut_across(Layout* layout, Leftover leftover) noexcept nogil:
     cdef Py_ssize_t rows, classes = max(layout.classes.length, 1)
     cdef Py_ssize_t length = layout.rows.length * layout.fold
     cdef Py_ssize_t narrowest = min(in_reals(MIN_LINE_BYTES), whole_vectors(length))
-    if layout.fold == 1 and spacing(layout, layout.classes.cut) < spacing(layout, layout.rows.cut):
+    if layout.fold == 1 and rows_lie_apart(layout):
         narrowest = LANES
     # Reading long lines twice is quicker than copying short ones, if nothing is computed twice.
     cdef bint in_place = leftover == NOTHING and layout.fold == 1
-    in_place &= lies_across(layout, X) and lies_across(layout, PARTNER)
+    in_place &= inputs_lie_across(layout)
     cdef bint whole = not in_place and classes * narrowest <= in_reals(WHOLE_ROW_BYTES)
     if in_place:
         rows = MAX_ROWS
@@ -159,16 +155,15 @@ cdef void cut_across(Layout* layout, Leftover leftover) noexcept nogil:
 cdef void cut_into_tiles(Layout* layout, Leftover leftover) noexcept nogil:
     cdef Operand* operand
     cdef int i
-    collect_axes(layout, &layout.rows, False)
-    collect_axes(layout, &layout.classes, True)
+    order_axes(layout)
     choose_cut(layout, &layout.classes, MIN_LINE)
     choose_cut(layout, &layout.rows, MIN_LINE)
-    if layout.rows.ndim > 1 and spacing(layout, layout.classes.cut) < spacing(layout, layout.rows.cut):
+    if layout.rows.ndim > 1 and rows_lie_apart(layout):
         # Whole rows are moved, so an outer axis serves as well, and may give larger tiles.
         choose_cut(layout, &layout.rows, max(MIN_LINE, MIN_TILE // max(layout.classes.length, 1)))
     cdef int row_axis = fold_rows(layout)
     for i in range(layout.n_bound):
-        operand = &layout.operands[<int>layout.bound[i]]
+        operand = &layout.operands[layout.bound[i]]
         operand.row_stride = operand.strides[row_axis]
         operand.fold_stride = operand.strides[layout.rows.cut]
         operand.folded = operand.fold_stride != layout.fold * operand.row_stride

@@ -1,4 +1,5 @@
 # Make inputs readable, and allocate results.
+# These need the GIL, and `cnp.import_array()` in the module that uses them.
 
 cimport numpy as cnp
 from cpython.ref cimport Py_INCREF

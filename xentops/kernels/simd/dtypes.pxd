@@ -1,4 +1,5 @@
 # Convert runs of any real dtype to and from `real`.
+# Values are aligned and in native byte order; `readable` in arrays.pxd sees to that.
 
 cimport numpy as cnp
 

@@ -133,10 +133,13 @@ cdef inline Exp lifted_exp_parts(Vec x) noexcept nogil:
     return e
 
 
+cdef inline Vec exp_from(Exp e) noexcept nogil:
+    return (e.slope * e.r + 1.0) * e.power
+
+
 cdef inline Vec vexp(Vec x, int lift) noexcept nogil:
     """exp(x) * 2**lift for x <= 0."""
-    cdef Exp e = exp_parts(x, lift)
-    return (e.slope * e.r + 1.0) * e.power
+    return exp_from(exp_parts(x, lift))
 
 
 cdef inline Vec vexpm1(Vec x) noexcept nogil:

@@ -1,4 +1,5 @@
 # Cython's view of the vector headers. `real` is float or double, as the build chose.
+# Loads and stores need no alignment beyond `real`'s; those that take n need 0 <= n <= LANES.
 
 from libc.stdint cimport int64_t, uint16_t, uint64_t
 
@@ -105,6 +106,11 @@ cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
     return (a + b - 1) // b
 
 
+cdef inline Py_ssize_t even_step(Py_ssize_t n, Py_ssize_t most) noexcept nogil:
+    """The step that cuts n into the fewest, most equal parts of at most `most`, or of 1."""
+    return max(n, 1) if n <= max(most, 1) else ceil_div(n, ceil_div(n, max(most, 1)))
+
+
 cdef inline Py_ssize_t whole_vectors(Py_ssize_t n) noexcept nogil:
     """Round n up to a multiple of the vector width."""
     return (n + LANES - 1) & -<Py_ssize_t>LANES
@@ -119,3 +125,12 @@ cdef inline void store_some(real* to, Py_ssize_t n, Vec values) noexcept nogil:
         store(to, values)
     else:
         store_first(to, n, values)
+
+
+cdef inline void copy_reals(const real* source, real* to, Py_ssize_t n) noexcept nogil:
+    cdef Py_ssize_t at = 0
+    while n - at >= LANES:
+        store(to + at, load(source + at))
+        at += LANES
+    if at < n:
+        store_first(to + at, n - at, load_first(source + at, n - at, Vec(0.0)))

@@ -1,40 +1,17 @@
-# What the three loops over a tile share: max_loop.pxd, sum_loop.pxd and map_loop.pxd.
-# Each serves both tilings, and takes its arithmetic as an inline function.
+# Values per row: a kernel's coefficients, and what the loops' partial results add up to.
 
-from xentops.kernels.rows.sources cimport Source
 from xentops.kernels.rows.tiles cimport Work
 from xentops.kernels.simd.sums cimport Sum, sum_of
 from xentops.kernels.simd.vec cimport LANES, Vec, load, max_each, real, store, sum_each
 
-cdef enum Coefficient:
-    A
-    B
-    C
-    D
-    E
-    RESCALE  # from a block's maximum to the row's
-    SHIFT  # the row's maximum
-
-# The tiles that a term or formula reads.
-cdef struct Inputs:
-    Source z
-    Source u
-    Source v
-    real unit  # a factor for the terms that ask for one
-
-
-cdef inline Inputs pair(Source z, Source u) noexcept nogil:
-    cdef Inputs tiles
-    tiles.z, tiles.u, tiles.v, tiles.unit = z, u, u, 1
-    return tiles
-
-
-cdef inline Inputs only(Source z) noexcept nogil:
-    return pair(z, z)
+# A coefficient is a value per row of the group, which a term or formula reads as `row[NAME]`.
+# A kernel numbers its own in an enum, from 0 on, or from LOGIT_COEFFICIENTS if it uses logits.pxd.
+# All stay below MAX_COEFFICIENTS.
+ctypedef int Coefficient
 
 
 cdef inline real* coefficient(Work* work, Coefficient which) noexcept nogil:
-    return work.coefficients[<int>which]
+    return work.coefficients[which]
 
 
 cdef inline void set_rows(Work* work, Coefficient which, Py_ssize_t g, Vec values) noexcept nogil:
@@ -50,6 +27,24 @@ cdef inline Vec coefficient_at(
     Work* work, Coefficient which, bint along, Py_ssize_t index
 ) noexcept nogil:
     return Vec(coefficient(work, which)[index]) if along else load(coefficient(work, which) + index)
+
+
+cdef inline void four_coefficients(
+    Work* work, Coefficient first, bint along, Py_ssize_t index, Vec* row
+) noexcept nogil:
+    row[first] = coefficient_at(work, first, along, index)
+    row[first + 1] = coefficient_at(work, first + 1, along, index)
+    row[first + 2] = coefficient_at(work, first + 2, along, index)
+    row[first + 3] = coefficient_at(work, first + 3, along, index)
+
+
+cdef inline void load_coefficients(
+    Work* work, bint along, Py_ssize_t index, Vec* row
+) noexcept nogil:
+    """Without a loop, so that the compiler is sure to drop those that are not used."""
+    four_coefficients(work, 0, along, index, row)
+    four_coefficients(work, 4, along, index, row)
+    four_coefficients(work, 8, along, index, row)
 
 
 cdef inline Vec per_row(Work* work, Vec* partials, Py_ssize_t g, bint maximum) noexcept nogil:
