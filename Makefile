@@ -39,6 +39,7 @@ lint: .venv/extra-lint
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint $(filter %.pyx %.pxd %.pxi,$(KERNEL_SOURCES))
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 peers: .venv/built .venv/extra-bench .venv/extra-peers
 	$(BIN)/python -m asv_bench.peers.report $(ARGS)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import xentops as xo
-from xentops._runtime import TARGETS
+from xentops.runtime.settings import TARGETS
 
 
 def check(dtype):

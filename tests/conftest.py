@@ -2,7 +2,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import xentops as xo
-from xentops import _runtime
+from xentops.core.signature import forget_bindings
+from xentops.runtime import settings as runtime
 
 QUIET = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 settings.register_profile("quick", max_examples=120, derandomize=True, **QUIET)
@@ -11,13 +12,18 @@ settings.register_profile("long", max_examples=3000, print_blob=True, **QUIET)
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=_runtime.TARGETS)
+def use_target(name):
+    runtime.use_target(name)
+    forget_bindings()
+
+
+@pytest.fixture(params=runtime.TARGETS)
 def target(request):
     """Run a test on every CPU target that this machine has."""
-    before = _runtime.active_target()
-    _runtime.use_target(request.param)
+    before = runtime.active_target()
+    use_target(request.param)
     yield request.param
-    _runtime.use_target(before)
+    use_target(before)
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ from hypothesis import given
 from numpy.testing import assert_array_equal
 
 import xentops as xo
-from xentops import _runtime
+from xentops.runtime import settings as runtime
 
 from . import reference, reference_windows
+from .conftest import use_target
 from .strategies import DTYPES, any_layout, broadcastable, generators, random_shape
 from .test_windows import random_case, scrambled
 
@@ -29,8 +30,8 @@ def everywhere(set_threads):
     """Give a function that yields a call's results on each CPU target, with any thread count."""
 
     def run(function, x, *args, **options):
-        for target in _runtime.threads.cpu_targets():
-            _runtime.use_target(target)
+        for target in runtime.threads.cpu_targets():
+            use_target(target)
             bits = set()
             for threads in (1, 2, 5) if x.size >= THREADED else (1,):
                 set_threads(threads)
@@ -40,9 +41,9 @@ def everywhere(set_threads):
             assert len(bits) == 1, f"the thread count changes the bits on {target}"
             yield results
 
-    before = _runtime.active_target()
+    before = runtime.active_target()
     yield run
-    _runtime.use_target(before)
+    use_target(before)
 
 
 def random_rows(rng):
@@ -164,6 +165,7 @@ def test_gradients_of_hostile_rows(log, everywhere, rng):
     p, up = np.exp(reference.wide(y)) if log else reference.wide(y), reference.wide(dy)
     absent = y == (-INF if log else 0)
     terms = np.where(absent, 0, up if log else p * up)
+    absent |= (np.where(absent, 0, up) == 0).all(axis, keepdims=True)  # even a row of NaN
     expected = np.where(absent, 0, terms - p * terms.sum(axis, keepdims=True))
     # Each probability or term below the smallest normal number may count as 0.
     info = np.finfo(np.float64 if x.itemsize == 8 else np.float32)

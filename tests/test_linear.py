@@ -8,11 +8,11 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops import linear
+from xentops.core.signature import forget_bindings
 from xentops.ops.linear import chunks as linear_chunks
+from xentops.ops.linear import op as linear_op
 from xentops.ops.linear import products as linear_products
 from xentops.ops.linear import rows as linear_rows
-from xentops.ops.linear import rules as linear_rules
 
 from . import reference
 from .strategies import (
@@ -35,17 +35,16 @@ MIB = 1 << 20
 def tiny_chunks(size=3000, gather_cost=0):
     """Send small inputs down the paths of large ones."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(linear_rules, "SMALL", 0)
-        patch.setattr(linear, "TINY", -1)
+        patch.setattr(linear_op, "SMALL", 0)
         patch.setattr(linear_chunks, "CHUNK_BYTES", size)
         patch.setattr(linear_chunks, "SPARE_BYTES", size // 20)
         patch.setattr(linear_products, "BLOCK_BYTES", size // 10)
         patch.setattr(linear_rows, "GATHER_COST", gather_cost)
-        linear_rules.cached_linear_rule.cache_clear()
+        forget_bindings()
         try:
             yield
         finally:
-            linear_rules.cached_linear_rule.cache_clear()
+            forget_bindings()
 
 
 def any_path(rng):

@@ -14,20 +14,20 @@ import threadpoolctl
 from numpy.testing import assert_array_equal
 
 import xentops as xo
-from xentops import _runtime
+from xentops.runtime import settings as runtime
 
 from .processes import run_python
 
-with_threads = pytest.mark.skipif(not _runtime.threads.has_openmp, reason="built without OpenMP")
+with_threads = pytest.mark.skipif(not runtime.threads.has_openmp, reason="built without OpenMP")
 OWN_LIBGOMP = Path(xo.__file__).parent / "_compiled" / "libgomp-xentops.so"
 with_own_runtime = pytest.mark.skipif(not OWN_LIBGOMP.exists(), reason="shares its OpenMP runtime")
 CPUS = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-with_cpus = pytest.mark.skipif(min(len(CPUS), _runtime.cpu_quota()) < 2, reason="needs two CPUs")
+with_cpus = pytest.mark.skipif(min(len(CPUS), runtime.cpu_quota()) < 2, reason="needs two CPUs")
 USERS_SETTINGS = {"OMP_WAIT_POLICY": "active", "OMP_NUM_THREADS": "3", "OMP_STACKSIZE": "4M"}
 COUNT = "import xentops as xo; print(xo.get_num_threads())"
 
 
-@pytest.mark.parametrize("name", _runtime.TARGETS)
+@pytest.mark.parametrize("name", runtime.TARGETS)
 def test_a_target_can_be_forced(name):
     shown = run_python("import xentops; xentops.show_config()", XENTOPS_SIMD=name).stdout
     assert f"CPU target: {name} " in shown
@@ -117,7 +117,7 @@ def test_binding_beside_another_runtime(order, mode, binding):
         f"import ctypes; gomp = ctypes.CDLL('libgomp.so.1', ctypes.{mode})",
     ]
     code = "\n".join([*imports[::order], SPREAD, "print(gomp.omp_get_max_threads())"])
-    ours = min(len(CPUS), _runtime.cpu_quota())
+    ours = min(len(CPUS), runtime.cpu_quota())
     assert run_python(code, **binding).stdout == f"{ours} True True\n{len(CPUS)}\n"
 
 
@@ -129,7 +129,7 @@ def test_binding_beside_pytorch(imports):
     theirs = "print(torch.get_num_threads())"
     alone = run_python(f"import torch; {theirs}", OMP_PROC_BIND="true").stdout
     both = run_python(f"import {imports}{SPREAD}{theirs}", OMP_PROC_BIND="true").stdout
-    assert both == f"{min(len(CPUS), _runtime.cpu_quota())} True True\n{alone}"
+    assert both == f"{min(len(CPUS), runtime.cpu_quota())} True True\n{alone}"
 
 
 @with_own_runtime
@@ -145,7 +145,7 @@ def test_binding_stays_within_the_affinity_of_the_process():
 def test_no_openmp_call_is_left_to_the_dynamic_linker():
     if not shutil.which("nm"):
         pytest.skip("needs binutils")
-    symbols = subprocess.check_output(["nm", "-D", _runtime.threads.__file__], text=True)
+    symbols = subprocess.check_output(["nm", "-D", runtime.threads.__file__], text=True)
     assert "PyInit__threads" in symbols
     assert " omp_" not in symbols and " GOMP_" not in symbols
 
@@ -183,21 +183,21 @@ def version_1(group, quota):
     ("membership", "files", "expected"),
     [
         ("0::/a/b", {"cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, _runtime.MAX_THREADS),
+        ("0::/", {"cpu.max": "max 100000"}, runtime.MAX_THREADS),
         ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "900000 100000"}, 2),
         ("0::/pod:cri:1 2", {"pod:cri:1 2/cpu.max": "200000 100000"}, 2),
         ("1:cpu:/docker/a", version_1("cpu", 50000), 1),
-        ("1:cpu:/", version_1("cpu", -1), _runtime.MAX_THREADS),
+        ("1:cpu:/", version_1("cpu", -1), runtime.MAX_THREADS),
         ("1:cpu,cpuacct:/a:b", version_1("cpu,cpuacct/a:b", 200000), 2),
         ("2:cpuset:/b\n1:cpu:/a\n0::/b", version_1("cpu/a", 400000) | version_1("cpu/b", 1), 4),
-        ("", {}, _runtime.MAX_THREADS),
+        ("", {}, runtime.MAX_THREADS),
     ],
 )
 def test_container_quota(membership, files, expected, tmp_path):
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert _runtime.cpu_quota(str(tmp_path), str(tmp_path / "membership")) == expected
+    assert runtime.cpu_quota(str(tmp_path), str(tmp_path / "membership")) == expected
 
 
 @pytest.mark.parametrize(("n", "error"), [(0, ValueError), (10**6, ValueError), (2.0, TypeError)])
@@ -270,12 +270,12 @@ def test_importing_an_unbuilt_checkout_says_so(tmp_path):
     assert "no compiled kernels" in import_without(["*.so"], tmp_path).stderr
 
 
-@pytest.mark.skipif(len(_runtime.TARGETS) < 2, reason="needs two targets")
+@pytest.mark.skipif(len(runtime.TARGETS) < 2, reason="needs two targets")
 def test_a_build_without_the_best_target(tmp_path):
-    best, second, *_ = _runtime.TARGETS
+    best, second, *_ = runtime.TARGETS
     assert f"CPU target: {second} " in import_without([f"{best}_*"], tmp_path).stdout
 
 
 def test_a_build_without_any_target_that_runs(tmp_path):
-    missing = [f"{target}_*" for target in _runtime.TARGETS]
+    missing = [f"{target}_*" for target in runtime.TARGETS]
     assert "built for none of this CPU's targets" in import_without(missing, tmp_path).stderr

@@ -5,7 +5,7 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import xentops as xo
-from xentops.ops._broadcast import sum_to_shape
+from xentops.core.broadcast import sum_to_shape
 
 from . import reference
 from .strategies import (

@@ -3,8 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _op, _pickles, special
-from ._runtime import get_num_threads, set_num_threads, show_config
+from . import interop, special  # noqa: F401 (it registers the backends)
+from .ops.entropy import entropy
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
@@ -14,6 +14,7 @@ from .ops.softmax import log_softmax, softmax
 from .ops.softmax_grad import log_softmax_grad, softmax_grad
 from .ops.windows.patches import col2im, im2col
 from .ops.windows.pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_pool2d_grad
+from .runtime.settings import get_num_threads, set_num_threads, show_config
 from .shape import ShapeError
 
 if TYPE_CHECKING:
@@ -32,8 +33,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-_op.Op.on_dask = lambda *call: _import_module("xentops._dask").run(*call)
-
 __all__ = [
     "Expr",
     "ShapeError",
@@ -46,6 +45,7 @@ __all__ = [
     "custom_op",
     "dropout",
     "dropout_grad",
+    "entropy",
     "explain",
     "function",
     "get_num_threads",
@@ -70,8 +70,16 @@ __all__ = [
     "value_and_grad",
 ]
 
+
+def _published(public: Any) -> Any:
+    """Have pickles find a public name at the package's top level, wherever its code lies."""
+    if not isinstance(public, type):
+        public.__module__ = __name__
+    return public
+
+
 for _name in set(__all__) & set(globals()) - {"special"}:
-    _pickles.published(globals()[_name])
+    _published(globals()[_name])
 
 
 if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt name
@@ -81,7 +89,7 @@ if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt nam
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         graph = _import_module("xentops.graph")
-        return globals().setdefault(name, _pickles.published(getattr(graph, name)))
+        return globals().setdefault(name, _published(getattr(graph, name)))
 
 
 def __dir__() -> list[str]:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ._arrays import is_dask as _is_dask
-from ._op import accept as _accept
-from .ops._arguments import weak_number as _weak_number
+from .core.arrays import is_dask as _is_dask
+from .core.intake import accept as _accept
+from .core.options import weak_number as _weak_number
 from .ops.logsumexp import logsumexp as _logsumexp
 from .ops.softmax import log_softmax as _log_softmax
 from .ops.softmax import softmax as _softmax
@@ -92,7 +92,7 @@ def logsumexp(
     """
     # As in SciPy, a Python number takes the precision of b, and a scalar counts as a vector.
     if type(a) in (int, float, complex) and isinstance(b, np.ndarray) and b.dtype.kind in "fc":
-        a = _weak_number("logsumexp", "a", a, b.dtype)
+        a = _weak_number("a", a, b.dtype)
     if (keepdims or type(axis) is tuple) and (np.isscalar(a) or getattr(a, "ndim", 1) == 0):
-        a = _accept("logsumexp", "a", a)[None] if _is_dask(a) else np.reshape(a, (1,))
+        a = _accept("a", a)[None] if _is_dask(a) else np.reshape(a, (1,))
     return _logsumexp(a, axis, b=b, keepdims=keepdims, return_sign=return_sign)

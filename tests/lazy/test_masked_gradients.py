@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import xentops as xo
-from xentops.ops._strong import over, times
-from xentops.ops.basics.derivatives import GRADIENTS
-from xentops.ops.basics.products import strong_matmul
+from xentops.graph.numpy.derivatives import GRADIENTS
+from xentops.graph.numpy.products import strong_matmul
+from xentops.ops.strong import over, times
 
 from .helpers import assert_same, compiled, normal
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 import xentops as xo
-from xentops.ops.basics.derivatives import GRADIENTS
+from xentops.graph.numpy.derivatives import GRADIENTS
 
 from .helpers import assert_gradients, assert_like_numpy, assert_same, compiled, normal
 

@@ -8,7 +8,7 @@ import scipy.special
 
 import xentops as xo
 from xentops.graph import rewriting
-from xentops.ops.basics import MULTIPLY
+from xentops.graph.numpy import MULTIPLY
 
 from .helpers import assert_gradients, assert_like_numpy, assert_same, normal
 

@@ -1,13 +1,13 @@
 """The lazy layer: tracing, gradients, rewrites, memory planning and execution."""
 
-from .._op import Expr
-from ..ops.custom import custom_op
 from .autodiff import gradients
+from .custom import custom_op
 from .functions import function
-from .gradient_functions import grad, value_and_grad
-from .jit_function import jit
 from .leaves import lazy, placeholder
+from .node.expr import Expr
 from .report import explain
+from .tracing.grad import grad, value_and_grad
+from .tracing.jit import jit
 
 __all__ = [
     "Expr",

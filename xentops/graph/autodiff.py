@@ -7,15 +7,18 @@ are known and the cost is fused, so it differentiates stable kernels.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from .._array_methods import call_traced
-from .._op import GRADIENT, RESULT, VARIABLE, Expr, as_expr, defer_gradients, is_floating, results
-from .._origins import inheriting
-from ..ops.basics.elementwise import ASTYPE, astype, gradient_dtype
-from ..ops.basics.layout import RESHAPE, TRANSPOSE, zeros
-from ..ops.basics.reductions import unbroadcast
+from ..core.dtypes import is_floating
 from ..shape import ShapeError
+from .losses import loss_pullback
+from .node.expr import GRADIENT, RESULT, VARIABLE, Expr, as_expr, defer_gradients, results
+from .node.face import call_traced
+from .node.origins import inheriting
+from .numpy.elementwise import ASTYPE, astype, gradient_dtype
+from .numpy.layout import RESHAPE, TRANSPOSE, zeros
+from .numpy.reductions import unbroadcast
 from .rewriting import transform
 from .walk import topological
 
@@ -50,7 +53,7 @@ def gradients(cost: Expr, wrt: Expr | Sequence[Expr]) -> Any:
             )
     found = checked_gradients("gradients", cost, targets)
     # Report a missing pullback now, though the plan's backward pass would find it too.
-    if any(x.op.pullback is None and x.op.opaque for x in _dependents(cost, targets)):
+    if any(x.op.pullback is None and x.op.kind == "opaque" for x in _dependents(cost, targets)):
         differentiate(found)
     return list(found) if isinstance(wrt, (list, tuple)) else found[0]
 
@@ -121,7 +124,7 @@ def _add(total: Expr | None, g: Expr) -> Expr:
 
 
 def _pull_back(node: Expr, upstream: Any, wanted: list[bool]) -> Sequence[Any]:
-    pullback = node.op.pullback
+    pullback = partial(loss_pullback, node.op) if node.op.kind == "loss" else node.op.pullback
     if pullback is None or any(x is not None and x.dtype.kind == "c" for x in node.inputs):
         reason = "it has no pullback" if pullback is None else "its input is complex"
         error = TypeError(f"{node.op.name} cannot be differentiated: {reason}")
@@ -131,7 +134,7 @@ def _pull_back(node: Expr, upstream: Any, wanted: list[bool]) -> Sequence[Any]:
     def fitted(g: Expr | None, y: Expr) -> Expr | None:
         if g is None or node.op in (ASTYPE, RESHAPE, TRANSPOSE, VARIABLE):
             return g
-        return astype(g, y.dtype) if node.op.opaque else _widened(g)
+        return astype(g, y.dtype) if node.op.kind == "opaque" else _widened(g)
 
     if type(upstream) is list:
         outputs = results(node)

@@ -1,7 +1,7 @@
 """Turn a schedule into straight-line Python.
 
-The source holds only names made here and the ops' param names. Every value, users' names and keys
-included, is passed by reference through the function's globals.
+The source holds only names made here. Every value, users' names and keys included,
+is passed by reference through the function's globals.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from .._op import Expr, Spec
+from ..core.specs import Spec
 from . import trees
 from .memory import Schedule, Step
+from .node.expr import Expr
 
 # Python's compiler takes 6 KB for each line that it holds at once, and slows down as they add up.
 _MOST_LINES = 1000
@@ -84,11 +85,7 @@ class _Writer:
     def step(self, step: Step) -> str:
         node, op = step.node, step.node.op
         arguments = [self._argument(x, op.takes_scalars) for x in node.inputs]
-        if op.prepare:
-            call = op.prepare(*[x if x is None else x.spec for x in node.inputs], **node.params)
-        else:
-            call = op.impl
-            arguments += [f"{key}={self.refer(value)}" for key, value in node.params.items()]
+        call = op.bound(node.inputs, node.params).run
         if step.out is not None:
             arguments.append(f"out={self.name(step.out)}")
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import as_array, is_dask, is_from, is_masked
-from .._numbers import Number, Tape, answer
-from .._op import Expr, array_spec, variable
+from ..core.arrays import as_array, is_dask, is_from, is_masked
+from ..core.specs import array_spec
+from .node.expr import Expr, variable
+from .node.numbers import Number, Tape, answer
 
 _ELEMENTWISE = {"astype", "clip", "copy", "round", "around", "nan_to_num"}
 _SKIPPING_NAN: dict[str, Any] = {

@@ -9,13 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .._array_methods import handles, tracing
-from .._op import LAZY, PLACEHOLDER, Expr, Op, Spec, as_expr, defer
-from ..ops.basics.elementwise import astype
+from ..core.op import Op, plain
+from ..core.specs import Spec
+from ..runtime.takeover import tracing
 from ..shape import Shape, ShapeError, same_shape
 from . import trees
 from .caches import PlanCache
-from .leaves import bind_sizes, convert, lazy, placeholder  # noqa: F401 (see _pickles.py)
+from .leaves import bind_sizes, convert
+from .node.expr import LAZY, PLACEHOLDER, Expr, as_expr, defer
+from .node.face import handles
+from .numpy.elementwise import astype
 from .plans import bind, make_plan, missing_value
 from .structure import Structure
 from .walk import topological
@@ -128,7 +131,7 @@ def _infer_update(new: Expr, shape: Shape) -> Spec:
     return Spec(shape, new.dtype)
 
 
-_UPDATE = Op("updates", ("new",), _infer_update, lambda new, shape: new, views=True)
+_UPDATE = Op("updates", ("new",), plain(_infer_update, lambda new, shape: new), kind="view")
 
 
 def function(

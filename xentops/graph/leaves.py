@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from .._array_methods import tracing
-from .._arrays import Array, as_array
-from .._numbers import Number
-from .._op import LAZY, PLACEHOLDER, Expr, Op, Spec, array_spec, as_expr, defer, holds_lazy
-from ..ops.basics.elementwise import astype
+from ..core.arrays import Array, as_array
+from ..core.op import Op, plain
+from ..core.specs import Spec, array_spec
+from ..runtime.takeover import tracing
 from ..shape import Shape, ShapeError, as_shape, size_name, substitute
+from .node.expr import LAZY, PLACEHOLDER, Expr, as_expr, defer, holds_lazy
+from .node.numbers import Number
+from .numpy.elementwise import astype
 
 
 def lazy(array: ArrayLike) -> Expr:
@@ -52,7 +54,9 @@ def _read(box: Array, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return array.astype(dtype, copy=False)
 
 
-_READ = Op("read", ("box",), lambda box, shape, dtype: Spec(shape, dtype), _read, views=True)
+_READ = Op(
+    "read", ("box",), plain(lambda box, shape, dtype: Spec(shape, dtype), _read), kind="view"
+)
 
 
 def placeholder(name: str, shape: Any, dtype: DTypeLike = np.float64) -> Expr:

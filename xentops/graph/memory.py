@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from .._op import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr, Spec
-from ..ops.basics import INDEX, RESHAPE, TRANSPOSE
+from ..core.specs import Spec
 from ..shape import Size, element_count, is_symbolic, substitute
+from .node.expr import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr
+from .numpy import INDEX, RESHAPE, TRANSPOSE
 from .walk import topological
 
 LEAVES = (PLACEHOLDER, LAZY, CONSTANT)
@@ -35,7 +36,9 @@ class Schedule:
         self.outputs = outputs
         nodes = topological(outputs)
         # Draws keep the order in which the user wrote them, whatever the rewrites did.
-        if draws := sorted((x for x in nodes if x.op.random), key=lambda x: x.origin.serial):
+        if draws := sorted(
+            (x for x in nodes if x.op.kind == "random"), key=lambda x: x.origin.serial
+        ):
             nodes = topological([*draws, *outputs])
         self.nodes = nodes
         self._buffer: dict[Expr, Expr] = {}  # none for memory that is not ours
@@ -55,7 +58,9 @@ class Schedule:
             if (buffer := self._buffer.get(x)) is not None:
                 self._freed_at[buffer] = max(i, self._freed_at.get(buffer, 0))
         # Users' code may have kept its inputs.
-        self._lent = {self._buffer.get(x) for node in made if node.op.opaque for x in node.inputs}
+        self._lent = {
+            self._buffer.get(x) for node in made if node.op.kind == "opaque" for x in node.inputs
+        }
 
         self.steps = []
         for i, (node, values) in enumerate(made.items()):
@@ -72,13 +77,13 @@ class Schedule:
 
     def _find_buffer(self, node: Expr) -> None:
         op = node.op
-        if op.views and not (op is INDEX and len(node.inputs) > 1):
+        if op.kind == "view" and not (op is INDEX and len(node.inputs) > 1):
             base = node.inputs[0]
             if base in self._buffer:
                 self._buffer[node] = self._buffer[base]
                 if base in self._whole and op in (RESHAPE, TRANSPOSE) and base.ndim:
                     self._whole.add(node)
-        elif op not in LEAVES and not op.opaque:
+        elif op not in LEAVES and op.kind != "opaque":
             self._buffer[node] = node
             self._whole.add(node)
 
@@ -114,7 +119,7 @@ class Schedule:
             total = live if out is None else live - _bytes(out.spec)
             specs = [node.spec] if type(node.spec) is Spec else node.spec
             for x, spec in zip(made, specs, strict=True):
-                if x is None or self._buffer.get(x) is x or node.op.opaque:
+                if x is None or self._buffer.get(x) is x or node.op.kind == "opaque":
                     total += _bytes(spec)
                 if x in self._freed_at:
                     live += _bytes(spec)

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .._op import GRADIENT, PLACEHOLDER, VARIABLE, Expr, Spec, defer, variable
-from .._origins import inheriting, isolated
+from ..core.specs import Spec
 from ..shape import ShapeError, is_symbolic, substitute
 from . import trees
 from .autodiff import differentiate
-from .caches import Plan, PlanCache  # noqa: F401 (format 1 names it here)
+from .caches import Plan
 from .codegen import generate
 from .memory import Schedule
+from .node.expr import GRADIENT, PLACEHOLDER, VARIABLE, Expr, defer, variable
+from .node.origins import inheriting, isolated
 from .rewriting import Fired, run_stage, transform
 from .rules.algebra import drop_variable
 from .rules.merging import merge_calls
@@ -108,7 +109,7 @@ def _with_sizes(
         params = {key: substitute(value, sizes, memo) for key, value in node.params.items()}
     except KeyError as name:
         raise refuse(f"no input gives the size {name}") from None
-    if node.op.infer is NotImplemented:
+    if node.op.kind == "mark":
         return Expr(node.op, inputs, params, substitute(node.spec, sizes, memo), node.origin)
     # The shape rule runs again, so a mismatch reads as it would have without names.
     with inheriting(node.origin):

@@ -7,16 +7,17 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .._op import CONSTANT, PLACEHOLDER, RESULT, Expr, Spec, as_expr
-from .._origins import Origin
+from ..core.specs import Spec
 from ..shape import Size, Slice, substitute
 from . import trees
 from .functions import Function
-from .jit_function import trace
 from .leaves import bind_sizes
 from .memory import Schedule
+from .node.expr import CONSTANT, PLACEHOLDER, RESULT, Expr, as_expr
+from .node.origins import Origin
 from .plans import bind, optimize
 from .rewriting import Fired
+from .tracing.jit import trace
 from .walk import topological
 
 
@@ -153,13 +154,10 @@ def _call(node: Expr, inputs: list[str]) -> str:
         named = zip(node.op.input_names, inputs, strict=False)
         first_gap = inputs.index("")
         inputs = [x if i < first_gap else f"{key}={x}" for i, (key, x) in enumerate(named) if x]
-    params: dict[str, Any] = {}
-    for key, value in node.params.items():
-        if defaults := getattr(value, "_field_defaults", None):
-            params |= {k: v for k, v in value._asdict().items() if v != defaults.get(k, ...)}
-        elif key not in ("array", "dtype", "shape"):
-            params[key] = value
-    options = [f"{key}={_text(value)}" for key, value in params.items()]
+    hidden = {"array", "dtype", "shape"} | {
+        k for k, v in node.op.defaults.items() if node.params[k] == v
+    }
+    options = [f"{key}={_text(value)}" for key, value in node.params.items() if key not in hidden]
     return f"{node.op.name}({', '.join(inputs + options)})"
 
 

@@ -14,8 +14,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from .._op import PLACEHOLDER, RESULT, VARIABLE, Expr, Op, structural_op
-from .._origins import Origin, inheriting
+from ..core.op import Op
+from .node.expr import PLACEHOLDER, RESULT, VARIABLE, Expr, structural_op
+from .node.origins import Origin, inheriting
 from .walk import array_key, topological
 
 Rule: TypeAlias = Callable[[Expr], Any]
@@ -147,7 +148,7 @@ def transform(
 def _identity(node: Expr) -> Hashable:
     """Return what nodes that compute the same value have in common."""
     op = node.op
-    if op.random or op.opaque or op is VARIABLE or op is PLACEHOLDER:
+    if op.kind in ("random", "opaque") or op is VARIABLE or op is PLACEHOLDER:
         return None, id(node)
     if "array" in node.params:
         return array_key(node)

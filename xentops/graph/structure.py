@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from .._op import CONSTANT, PLACEHOLDER, Expr
 from . import trees
 from .caches import Plan, PlanCache
+from .node.expr import CONSTANT, PLACEHOLDER, Expr
 from .plans import make_plan
 from .walk import array_key
 
@@ -46,9 +46,11 @@ class Structure:
                         i = number[id(x)] = len(number)
                         nodes.append(x)
                     key.append(i)
-                if op.random:
+                if op.kind == "random":
                     draws.append((node.origin.serial, number[id(node)]))
-                elif op.opaque:  # its functions may close over arrays, and values that change
+                elif (
+                    op.kind == "opaque"
+                ):  # its functions may close over arrays, and values that change
                     shareable = False
             elif op is CONSTANT and not node.shape and not node.dtype.hasobject:
                 key += op, array_key(node)

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy import ndarray
 
-from .._arrays import as_array
-from .._numbers import Number
-from .._op import Expr
+from ..core.arrays import as_array
 from ..shape import Symbolic
 from .containers import has_own_arithmetic
+from .node.expr import Expr
+from .node.numbers import Number
 
 # A hashable description of a tree. Plain tuples, since `jit` builds one on every call:
 # (ARRAY, shape, dtype), (NUMBER, type, None), (FOREIGN, type, None), (LAZY, None, None),

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
-from .._op import CONSTANT, Expr
-from .._snapshots import SMALL_BYTES
+from .node.expr import CONSTANT, Expr
+from .node.snapshots import SMALL_BYTES
 
 _depth = attrgetter("depth")
 

@@ -1,60 +1,35 @@
 """The gradients of softmax and log_softmax, from their outputs."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from .._arrays import Array
-from .._op import Op, Spec, accept
-from .._runtime import KERNELS
-from ..shape import Axis, Shape
-from ._ambiguity import check_order
-from ._arguments import hashable_axis
-from ._dtypes import DType, compute_dtype, result_dtype
-from ._results import deliver, writable_target
-from ._rules import (
-    axis_bits,
-    cached,
-    check_broadcast,
-    class_axes,
-    names_errors,
-)
-from ._strong import times
+from ..core.arrays import Array
+from ..core.dtypes import kernels_for, result_dtype
+from ..core.op import Binding, Op
+from ..core.options import axis_option
+from ..core.results import deliver, writable_target
+from ..core.specs import Spec, axis_bits, check_broadcast, class_axes
+from ..shape import Axis
+from .strong import times
 
 
-@names_errors
-def _grad_rule(
-    _function: str, shape: Shape, dtype: DType, dy_shape: Shape, dy_dtype: DType, axis: Axis
-) -> tuple[DType, str, int]:
-    dtype = result_dtype("y", dtype)
-    result_dtype("dy", dy_dtype)
-    check_broadcast("dy", dy_shape, "y", shape)
-    return dtype, compute_dtype(dtype).name, axis_bits(class_axes(axis, len(shape)))
+def _bind(log: bool, y: Spec, dy: Spec, axis: Axis) -> Binding:
+    name, shape, dtype = "log_" * log + "softmax_grad", y.shape, result_dtype("y", y.dtype)
+    result_dtype("dy", dy.dtype)
+    check_broadcast("dy", dy.shape, "y", shape)
+    kernel, bits = kernels_for(dtype).softmax_grad, axis_bits(class_axes(axis, y.ndim))
+
+    def run(y: Array, dy: Array, out: Any = None) -> Any:
+        result = None if out is None else writable_target(name, out, shape, dtype, (y, dy))
+        return deliver(kernel(y, dy, result, dtype, bits, log), out)
+
+    return Spec(shape, dtype), run
 
 
-_cached_grad_rule = cached(_grad_rule)
-
-
-def _grad_op(name: str, log: bool, pullback: Callable[..., Sequence[Any]]) -> Op:
-    def infer(y: Any, dy: Any, axis: Axis) -> Spec:
-        return Spec(y.shape, _grad_rule(name, y.shape, y.dtype, dy.shape, dy.dtype, axis)[0])
-
-    def impl(y: Array, dy: Array, axis: Axis, out: Array | None = None) -> Any:
-        dtype, precision, axes = _cached_grad_rule(name, y.shape, y.dtype, dy.shape, dy.dtype, axis)
-        result = None if out is None else writable_target(name, out, y.shape, dtype, (y, dy))
-        return deliver(KERNELS[precision].softmax_grad(y, dy, result, dtype, axes, log), out)
-
-    return Op(name, ("y", "dy"), infer, impl, pullback, in_place=(0, 1))
-
-
-def _softmax_grad_pullback(
-    inputs: Sequence[Any], _output: Any, upstream: Any, _wanted: Any, axis: Axis
-) -> Sequence[Any]:
+def _pullback(inputs: Any, _output: Any, upstream: Any, _wanted: Any, axis: Axis) -> Any:
     y, dy = inputs
     axes = class_axes(axis, y.ndim)
     centred = dy - np.sum(times(y, dy), axis=axes, keepdims=True)
@@ -62,9 +37,7 @@ def _softmax_grad_pullback(
     return for_y, SOFTMAX_GRAD(y, upstream, axis=axis)
 
 
-def _log_softmax_grad_pullback(
-    inputs: Sequence[Any], _output: Any, upstream: Any, _wanted: Any, axis: Axis
-) -> Sequence[Any]:
+def _log_pullback(inputs: Any, _output: Any, upstream: Any, _wanted: Any, axis: Axis) -> Any:
     y, dy = inputs
     axes = class_axes(axis, y.ndim)
     upstream, dy = (np.where(y == -np.inf, 0, x) for x in (upstream, dy))  # absent entries
@@ -73,16 +46,18 @@ def _log_softmax_grad_pullback(
     return times(weighted, -np.sum(dy, axis=axes, keepdims=True)), for_dy
 
 
-SOFTMAX_GRAD = _grad_op("softmax_grad", False, _softmax_grad_pullback)
-LOG_SOFTMAX_GRAD = _grad_op("log_softmax_grad", True, _log_softmax_grad_pullback)
-
-
-def _call_grad(op: Op, y: Any, dy: Any, axis: Any, out: Array | None) -> Any:
-    if type(y) is type(dy) is ndarray and type(axis) is int:
-        return op.impl(y, dy, axis, out)
-    check_order(op.name, {"y": y, "dy": dy})
-    y, dy = accept(op.name, "y", y), accept(op.name, "dy", dy)
-    return op(y, dy, axis=hashable_axis(op.name, axis), out=out)
+SOFTMAX_GRAD, LOG_SOFTMAX_GRAD = (
+    Op(
+        "log_" * log + "softmax_grad",
+        ("y", "dy"),
+        partial(_bind, log),
+        _log_pullback if log else _pullback,
+        kind="rows",
+        options={"axis": axis_option},
+        in_place=(0, 1),
+    )
+    for log in (False, True)
+)
 
 
 def softmax_grad(y: ArrayLike, dy: ArrayLike, axis: Axis = -1, *, out: Array | None = None) -> Any:
@@ -110,7 +85,7 @@ def softmax_grad(y: ArrayLike, dy: ArrayLike, axis: Axis = -1, *, out: Array | N
     >>> xo.softmax_grad([0.5, 0.5], [1.0, 0.0])
     array([ 0.25, -0.25])
     """
-    return _call_grad(SOFTMAX_GRAD, y, dy, axis, out)
+    return SOFTMAX_GRAD.call((y, dy), (axis,), out)
 
 
 def log_softmax_grad(
@@ -135,4 +110,4 @@ def log_softmax_grad(
     >>> xo.log_softmax_grad(np.log([0.5, 0.5]), [1.0, 0.0])
     array([ 0.5, -0.5])
     """
-    return _call_grad(LOG_SOFTMAX_GRAD, y, dy, axis, out)
+    return LOG_SOFTMAX_GRAD.call((y, dy), (axis,), out)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
+from ..core.arrays import Array
 
 Axes = tuple[int, ...]
 

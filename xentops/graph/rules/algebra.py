@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._op import CONSTANT, VARIABLE, Expr, Spec, as_expr, defer, is_floating
-from ..._snapshots import SMALL_BYTES
-from ...ops._strong import over, times
-from ...ops.basics import (
+from ...core.dtypes import is_floating
+from ...core.specs import Spec
+from ...ops.strong import over, times
+from ...shape import Slice, element_count, is_symbolic
+from ..node.expr import CONSTANT, VARIABLE, Expr, as_expr, defer
+from ..node.snapshots import SMALL_BYTES
+from ..numpy import (
     ADD,
     ARANGE,
     ASTYPE,
@@ -31,11 +34,10 @@ from ...ops.basics import (
     TRANSPOSE,
     WHERE,
 )
-from ...ops.basics.elementwise import ufunc_op
-from ...ops.basics.layout import broadcast_to, reshape, transpose
-from ...ops.basics.statistics import NORM
-from ...ops.basics.window_views import OVERLAP_ADD
-from ...shape import Slice, element_count, is_symbolic
+from ..numpy.elementwise import ufunc_op
+from ..numpy.layout import broadcast_to, reshape, transpose
+from ..numpy.statistics import NORM
+from ..numpy.window_views import OVERLAP_ADD
 from ..rewriting import rewrite, used_once
 from .matching import either_order, is_real, number
 
@@ -48,7 +50,7 @@ def fold_constants(node: Expr) -> Any:
         if x is not None and (x.op is not CONSTANT or x.params["array"].nbytes > SMALL_BYTES):
             return None
     # A broadcast takes no memory as it is, and the loss rules look for `arange`.
-    if op.impl is NotImplemented or op.random or op.opaque or op in (BROADCAST_TO, ARANGE):
+    if op.kind in ("mark", "random", "opaque") or op in (BROADCAST_TO, ARANGE):
         return None
     return _folded(node)
 
@@ -62,7 +64,7 @@ def _folded(node: Expr) -> Any:
     arrays = [x if x is None else x.params["array"] for x in node.inputs]
     try:
         with np.errstate(all="raise", under="ignore"):
-            value = node.op.impl(*arrays, **node.params)
+            value = node.op(*arrays, **node.params)
     except (ArithmeticError, IndexError, ValueError):
         return None  # the error or warning belongs to the call
     return as_expr(value) if type(node.spec) is Spec else tuple(map(as_expr, value))
@@ -190,7 +192,7 @@ def postpone_broadcast(node: Expr) -> Any:
     """f(broadcast(a), b) -> broadcast(f(a, b)) for an elementwise f, which then does less."""
     if BROADCAST_TO not in [x.op for x in node.inputs if x is not None] or node.size == 0:
         return None
-    if not (isinstance(node.op.impl, np.ufunc) and not node.op.impl.signature):
+    if node.op.ufunc is None:
         if node.op is RESHAPE and node.inputs[0].inputs[0].size == 1:
             return broadcast_to(reshape(node.inputs[0].inputs[0], ()), node.shape)
         if node.op not in (WHERE, ASTYPE, times, over):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._op import Expr, defer
-from ...ops.basics import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRACT
-from ...ops.basics.layout import reshape
 from ...ops.linear.op import LINEAR_CROSS_ENTROPY
 from ...ops.linear.rows import is_shared
 from ...ops.loss.op import CROSS_ENTROPY
 from ...shape import Slice, is_symbolic
+from ..node.expr import Expr, defer
+from ..numpy import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRACT
+from ..numpy.layout import reshape
 from ..rewriting import rewrite, used_once
 from .matching import is_kernel_float, is_real
 
@@ -75,11 +75,10 @@ def reshape_rows_before_product(node: Expr) -> Any:
 def fuse_linear_loss(node: Expr) -> Any:
     """cross_entropy(x @ w.T) -> linear_cross_entropy(x, w)."""
     z, *others = node.inputs
-    options, wrt = node.params["options"], node.params["wrt"]
-    if not _is_linear_layer(z) or options.axis % z.ndim != z.ndim - 1:
+    axis, wrt = node.params["axis"], node.params["wrt"]
+    if not _is_linear_layer(z) or axis % z.ndim != z.ndim - 1:
         return None
     if "logits" in wrt or "labels" in wrt:
         return None
     x, w = z.inputs
-    params = {"options": options._replace(axis=-1), "wrt": wrt}
-    return defer(LINEAR_CROSS_ENTROPY, (x, w.T, *others), params)
+    return defer(LINEAR_CROSS_ENTROPY, (x, w.T, *others), {**node.params, "axis": -1})

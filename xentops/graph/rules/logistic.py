@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._op import Expr
-from ...ops.basics import ADD, DIVIDE, EXP, LOG, NEGATIVE, POWER, RECIPROCAL, SUBTRACT, SUM
-from ...ops.basics.elementwise import ufunc_op
-from ...ops.basics.logistic import LOG1MEXP, SIGMOID, sigmoid, softplus
+from ..node.expr import Expr
+from ..numpy import ADD, DIVIDE, EXP, LOG, NEGATIVE, POWER, RECIPROCAL, SUBTRACT, SUM
+from ..numpy.elementwise import ufunc_op
+from ..numpy.logistic import LOG1MEXP, SIGMOID, sigmoid, softplus
 from ..rewriting import rewrite
 from .matching import either_order, is_kernel_float, number, unreshaped
 from .softmax import exponent, is_exp
@@ -80,7 +80,7 @@ def log_of_sigmoid(node: Expr) -> Any:
     """log(sigmoid(x)) -> -softplus(-x), and log(1 - sigmoid(x)) -> -softplus(x)."""
     complement = _taken_from_one(node)
     p = node.inputs[0] if complement is None else complement
-    from_scipy = isinstance(p.op.impl, np.ufunc) and p.op.name == "expit"
+    from_scipy = p.op.ufunc is not None and p.op.name == "expit"
     if (p.op is not SIGMOID and not from_scipy) or (node.op is LOG1P and complement is None):
         return None
     x = p.inputs[0].astype(p.dtype)

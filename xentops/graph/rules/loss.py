@@ -7,8 +7,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._op import RESULT, SIZE, Expr, defer
-from ...ops.basics import (
+from ...ops.logsumexp import LOGSUMEXP
+from ...ops.loss.op import CROSS_ENTROPY
+from ...ops.softmax import LOG_SOFTMAX, softmax
+from ...shape import Shape, element_count, pad_shape, reduce_shape
+from ..node.expr import RESULT, SIZE, Expr, defer
+from ..numpy import (
     ARANGE,
     ARRAY,
     ASTYPE,
@@ -23,23 +27,9 @@ from ...ops.basics import (
     SUM,
     WRAP_INDEX,
 )
-from ...ops.basics.layout import broadcast_to, reshape
-from ...ops.logsumexp import LOGSUMEXP
-from ...ops.loss import cross_entropy
-from ...ops.loss.op import CROSS_ENTROPY
-from ...ops.softmax import LOG_SOFTMAX, softmax
-from ...shape import Shape, element_count, pad_shape, reduce_shape
+from ..numpy.layout import broadcast_to, reshape
 from ..rewriting import rewrite, used_once
-from .matching import (
-    axes_of,
-    either_order,
-    is_kernel_float,
-    is_plain,
-    is_real,
-    number,
-    unreshaped,
-)
-from .merging import is_loss
+from .matching import axes_of, either_order, is_kernel_float, is_plain, is_real, number, unreshaped
 from .softmax import exponent, is_exp
 
 
@@ -71,8 +61,17 @@ def _row_losses(logp: Expr, labels: Expr) -> Any:
     (x, bias, where), (axis,) = logp.inputs, axes_of(logp)
     if labels.ndim < x.ndim:  # NumPy counts negative indices from the end; the loss refuses them
         labels = defer(WRAP_INDEX, (labels,), {"size": x.shape[axis]})
-    options = {"axis": axis, "scale": logp.params["scale"], "bias": bias, "where": where}
-    return cross_entropy(x, labels, reduction="none", **options).astype(logp.dtype)
+    elif labels.ndim == 1 or x.shape[axis] == 1:  # lest integers be taken for binary labels
+        labels = labels.astype(logp.dtype if labels.dtype.kind in "biu" else labels.dtype)
+    params = {
+        **CROSS_ENTROPY.defaults,
+        "axis": axis,
+        "reduction": "none",
+        "scale": logp.params["scale"],
+    }
+    return CROSS_ENTROPY(x, labels, None, None, bias, where, None, **params, wrt=())[0].astype(
+        logp.dtype
+    )
 
 
 def _has_one_class_axis(node: Expr, op: Any) -> bool:
@@ -181,14 +180,15 @@ def _signed_loss(node: Expr, reduction: str) -> tuple[int, Expr] | None:
     if node.op is not RESULT or node.params["position"] or not used_once(node):
         return None
     (loss,) = node.inputs
-    if not is_loss(loss.op) or loss.params["wrt"] or not used_once(loss):
+    if loss.op.kind != "loss" or loss.params["wrt"] or not used_once(loss):
         return None
-    return (sign, loss) if loss.params["options"].reduction == reduction else None
+    return (sign, loss) if loss.params["reduction"] == reduction else None
 
 
 def _reduced(node: Expr, sign: int, loss: Expr, reduction: str) -> Expr:
-    options = loss.params["options"]._replace(reduction=reduction)
-    total = defer(loss.op, loss.inputs, {**loss.params, "options": options})[0].astype(node.dtype)
+    total = defer(loss.op, loss.inputs, {**loss.params, "reduction": reduction})[0].astype(
+        node.dtype
+    )
     return reshape(total if sign > 0 else -total, node.shape)
 
 
@@ -206,10 +206,10 @@ def absorb_mean(node: Expr) -> Any:
     if not found or found[1].op is not CROSS_ENTROPY or node.size != 1:
         return None
     logits, _, sample_weight, class_weight, *_ = found[1].inputs
-    options = found[1].params["options"]
-    if not (sample_weight is class_weight is options.ignore_index is None):
+    options = found[1].params
+    if not (sample_weight is class_weight is options["ignore_index"] is None):
         return None  # the mean would divide by their total
-    rows = element_count(reduce_shape(logits.shape, (options.axis % logits.ndim,)))
+    rows = element_count(reduce_shape(logits.shape, (options["axis"] % logits.ndim,)))
     return _reduced(node, *found, "mean") if rows != 0 and _count(node.inputs[1]) == rows else None
 
 
@@ -221,7 +221,7 @@ def _count(node: Expr) -> Any:
 @rewrite(stage="finish")
 def drop_upstream_broadcast(node: Expr) -> Any:
     """A loss's broadcast upstream -> what was broadcast, and an upstream of 1 -> none."""
-    upstream = node.inputs[-1] if is_loss(node.op) else None
+    upstream = node.inputs[-1] if node.op.kind == "loss" else None
     if upstream is None:
         return None
     if number(upstream) == 1:

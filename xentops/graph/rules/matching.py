@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._op import CONSTANT, Expr, Op
-from ...ops import _dtypes
-from ...ops._rules import class_axes
-from ...ops.basics import BROADCAST_TO, RESHAPE
-from ...ops.basics.reductions import Axes
+from ...core import dtypes
+from ...core.op import Op
+from ...core.specs import Axes, class_axes
 from ...shape import pad_shape, reduce_shape
+from ..node.expr import CONSTANT, Expr
+from ..numpy import BROADCAST_TO, RESHAPE
 
 
 def number(node: Expr) -> Any:
@@ -22,7 +22,7 @@ def number(node: Expr) -> Any:
 
 def is_real(node: Expr) -> bool:
     """Tell whether the kernels can read this node."""
-    return _dtypes.is_real(node.dtype)
+    return dtypes.is_real(node.dtype)
 
 
 def is_kernel_float(node: Expr) -> bool:

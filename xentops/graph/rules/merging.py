@@ -5,22 +5,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from ..._op import Expr, Op, defer
-from ..._origins import inheriting
-from ...ops._strong import times
-from ...ops.basics.layout import reshape
+from ...ops.strong import times
 from ...ops.windows.pooling import MAX_POOL
+from ..node.expr import Expr, defer
+from ..node.origins import inheriting
+from ..numpy.layout import reshape
 from ..rewriting import Fired, transform
 from ..walk import topological
-
-
-def is_loss(op: Op) -> bool:
-    """Tell whether `op` has the form of `cross_entropy`.
-
-    That is: the last input `upstream`, the params `options` and `wrt`, and as results the loss, a
-    gradient for each name in `wrt`, then any others.
-    """
-    return op.input_names[-1:] == ("upstream",)
 
 
 def merge_calls(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
@@ -45,8 +36,9 @@ def _merge_losses(nodes: Sequence[Expr], log: list[Fired]) -> dict[Expr, tuple[E
     calls: dict[Hashable, list[Expr]] = defaultdict(list)
     after_a_loss: set[Expr] = set()
     for node in nodes:
-        if is_loss(node.op):
-            calls[node.op, *map(id, node.inputs[:-1]), node.params["options"]].append(node)
+        if node.op.kind == "loss":
+            options = frozenset({**node.params, "wrt": ()}.items())
+            calls[node.op, *map(id, node.inputs[:-1]), options].append(node)
             after_a_loss.add(node)
         elif not after_a_loss.isdisjoint(node.inputs):
             after_a_loss.add(node)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..._op import Expr, defer
-from ...ops.basics import ARRAY, DOT, INDEX, MATMUL
-from ...ops.basics.einsum import EINSUM, contracted
-from ...ops.basics.layout import reshape
-from ...ops.basics.products import contracted_axis
 from ...shape import Slice, is_symbolic
+from ..node.expr import Expr, defer
+from ..numpy import ARRAY, DOT, INDEX, MATMUL
+from ..numpy.einsum import EINSUM, contracted
+from ..numpy.layout import reshape
+from ..numpy.products import contracted_axis
 from ..rewriting import rewrite, used_once
 
 

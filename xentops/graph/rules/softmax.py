@@ -7,8 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ..._op import Expr, Op, defer
-from ...ops.basics import (
+from ...core.op import Op
+from ...core.specs import Axes
+from ...ops.logsumexp import LOGSUMEXP, logsumexp
+from ...ops.loss.op import CROSS_ENTROPY
+from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
+from ..node.expr import Expr, defer
+from ..numpy import (
     ADD,
     ARGMAX,
     DIVIDE,
@@ -25,11 +30,7 @@ from ...ops.basics import (
     TRANSPOSE,
     WHERE,
 )
-from ...ops.basics.layout import reshape
-from ...ops.basics.reductions import Axes
-from ...ops.logsumexp import LOGSUMEXP, logsumexp
-from ...ops.loss.op import CROSS_ENTROPY
-from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
+from ..numpy.layout import reshape
 from ..rewriting import rewrite, used_once
 from .matching import (
     aligned_reduction,
@@ -173,10 +174,9 @@ def _unshifted(z: Expr, axes: Axes) -> tuple[Expr, Expr] | None:
 @rewrite(SOFTMAX, LOG_SOFTMAX, CROSS_ENTROPY)
 def drop_max_shift(node: Expr) -> Any:
     """softmax(x - max(x)) -> softmax(x), and the same for log_softmax and cross_entropy."""
-    z, options = node.inputs[0], node.params.get("options")
-    if options and (options.softcap or options.z_loss):
+    if node.params.get("softcap") or node.params.get("z_loss"):
         return None
-    found = _unshifted(z, (options.axis % z.ndim,) if options else axes_of(node))
+    found = _unshifted(node.inputs[0], axes_of(node))
     return found and defer(node.op, (found[0], *node.inputs[1:]), node.params)
 
 
@@ -221,29 +221,27 @@ _ABSORBERS = SOFTMAX, LOG_SOFTMAX, LOGSUMEXP, CROSS_ENTROPY
 
 def _arguments(node: Expr) -> dict[str, Any] | None:
     """Return a kernel's inputs and scale by name, if its first input is its own to take apart."""
-    z, options = node.inputs[0], node.params.get("options")
+    z = node.inputs[0]
     named = dict(zip(node.op.input_names[1:], node.inputs[1:], strict=True))
     if not (is_kernel_float(z) and used_once(z)) or node.params.get("wrt"):
         return None
-    scale = options.scale if options else node.params["scale"]
-    return None if named.get("b") is not None else {**named, "scale": scale}
+    return None if named.get("b") is not None else {**named, "scale": node.params["scale"]}
 
 
 def _absorbed(node: Expr, x: Expr, arguments: dict[str, Any]) -> Any:
     if x.spec != node.inputs[0].spec:
         return None
-    scale, options = arguments.pop("scale"), node.params.get("options")
-    changed = {"options": options._replace(scale=scale)} if options else {"scale": scale}
-    return defer(node.op, (x, *arguments.values()), {**node.params, **changed})
+    params = {**node.params, "scale": arguments.pop("scale")}
+    return defer(node.op, (x, *arguments.values()), params)
 
 
 @rewrite(*_ABSORBERS, stage="absorb")
 def absorb_mask(node: Expr) -> Any:
     """softmax(where(mask, x, -inf)) -> softmax(x, where=mask)."""
-    z, options = node.inputs[0], node.params.get("options")
+    z = node.inputs[0]
     if z.op is not WHERE or not (arguments := _arguments(node)) or arguments["scale"] <= 0:
         return None
-    if options and (options.softcap or options.label_smoothing):
+    if node.params.get("softcap") or node.params.get("label_smoothing"):
         return None  # these tell -inf from an absent entry
     mask, x, fill = z.inputs
     if number(x) == -np.inf:

@@ -7,27 +7,23 @@ adds to all of its gradient, so chunks are as tall as BLAS needs to hide that, m
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ..._arrays import Array
-from .._broadcast import sum_to_shape
-from .._dtypes import FLOAT64
-from .._results import is_column_major
+from ...core.arrays import Array
+from ...core.dtypes import FLOAT64
+from ...core.results import is_column_major
+from ...core.specs import Spec
 from ..loss.rows import Rows
 from .products import (
     Panel,
     Products,
     WeightGradient,
     convert,
-    is_spoiled,
     shaped_like,
     suits_blas,
-    w_product,
 )
 from .rows import Chunk, chunks, is_shared, split_rows
-from .rules import LinearPlan
 
 CHUNK_BYTES = 106 << 20  # with the blocks of w, this keeps the workspace within 128 MiB
 SPARE_BYTES = 76 << 20  # the most of it that goes to summing a narrow gradient for w
@@ -38,54 +34,12 @@ EXACT_BIAS = 1 << 18  # the largest bias whose gradient is summed in float64
 Gradients = dict[str, Array]
 
 
-def run_whole(
-    plan: LinearPlan,
-    rows: Rows,
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    where: Array | None,
-    per_row: Sequence[Array | None],
-) -> tuple[float, Gradients] | None:
-    """Do a small, plain call with the least overhead. Return None if it needs the general way."""
-    wrt, flat = plan.gradients, x.ndim == 2
-    if not (flat or x.flags.c_contiguous):
-        return None
-    matrix = x if flat else x.reshape(-1, x.shape[-1])
-    # `dot` starts sooner, but clears its result first.
-    multiply: Any = np.ndarray.dot if plan.tiny else np.matmul
-    dz = multiply(matrix, w.T)
-    logits = dz if flat else dz.reshape(*x.shape[:-1], len(w))
-    loss = rows.run(logits, bias, where, logits if wrt else None, 1.0, *per_row)
-    gradients: Gradients = {}
-    if not wrt:
-        return loss, gradients
-    if bias is not None and "bias" in wrt:
-        gradients["bias"] = sum_to_shape(logits, bias.shape)
-    if plan.loss.options.scale != 1:
-        dz *= plan.loss.options.scale
-    if "w" in wrt:
-        if is_column_major(w):
-            dw = multiply(matrix.T, dz).T
-        else:
-            dw = multiply(dz.T, matrix) if plan.tiny else w_product(dz, matrix, np.empty_like(w))
-        if plan.cancels and is_spoiled(dw):
-            return None
-        gradients["w"] = dw
-    if "x" in wrt:
-        dx = multiply(w.T, dz.T).T if is_column_major(x) else multiply(dz, w)
-        if plan.cancels and is_spoiled(dx):
-            return None
-        gradients["x"] = dx if flat else dx.reshape(x.shape)
-    return loss, gradients
-
-
 class ChunkedRun:
-    """One call. `per_row` holds the arrays that `Rows.run` fills, zeroed and in the row shape."""
+    """One call. `per_row` holds the arrays that `Rows.run` fills, zeroed, in the row shape."""
 
     def __init__(
         self,
-        plan: LinearPlan,
+        wrt: dict[str, Spec],
         rows: Rows,
         x: Array,
         w: Array,
@@ -93,11 +47,10 @@ class ChunkedRun:
         where: Array | None,
         per_row: Sequence[Array | None],
     ) -> None:
-        self.plan, self.rows, self.x, self.bias, self.where = plan, rows, x, bias, where
+        self.call, self.rows, self.x, self.bias, self.where = rows.call, rows, x, bias, where
         self.per_row = [array if array is None else array[..., None] for array in per_row]
-        self.dtype = dtype = plan.loss.loss_dtype
+        self.dtype = dtype = rows.call.loss_dtype
         self.products = Products(w, dtype)
-        wrt = plan.gradients
         self.trained, self.scored = split_rows(
             rows, bool(wrt.keys() - {"sample_weight"}), "sample_weight" in wrt
         )
@@ -115,26 +68,26 @@ class ChunkedRun:
 
     def _height(self) -> int:
         """Return the most rows in a chunk."""
-        x, plan, itemsize = self.x, self.plan.loss, self.dtype.itemsize
+        x, call, itemsize = self.x, self.call, self.dtype.itemsize
         features = x.shape[-1]
         # At worst a row of x is gathered and converted, and one of its gradient summed.
-        held = (plan.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
-        for array in (self.rows.labels if plan.dense else None, self.bias, self.where):
+        held = (call.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
+        for array in (self.rows.labels if call.dense else None, self.bias, self.where):
             if array is not None and not is_shared(array):
                 held += array.shape[-1] * array.itemsize
         if self.dbias is not None and not is_shared(self.dbias):
-            held += plan.classes * (itemsize + 2 * self.dbias.itemsize)
+            held += call.classes * (itemsize + 2 * self.dbias.itemsize)
         room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
-        room -= 0 if self.dbias is None else plan.classes * itemsize  # a chunk's sum
+        room -= 0 if self.dbias is None else call.classes * itemsize  # a chunk's sum
         if len(self.trained):
-            wanted = max(CACHED_BYTES // ((plan.classes + features + 1) * itemsize), TALL)
+            wanted = max(CACHED_BYTES // ((call.classes + features + 1) * itemsize), TALL)
         else:  # x is read once, and a narrow w is cheap to read again
-            wanted = max(CACHED_BYTES // ((plan.classes + 1) * itemsize), min(features + 64, TALL))
+            wanted = max(CACHED_BYTES // ((call.classes + 1) * itemsize), min(features + 64, TALL))
         return max(min(room // held, wanted), 1)
 
     def run(self) -> tuple[float, Gradients]:
         """Return the reduced loss, and the gradients but the one for the sample weights."""
-        row_shape = self.plan.loss.row_shape
+        row_shape = self.call.row_shape
         loss = 0.0
         for chunk in chunks(row_shape, self.scored, self.height):
             loss += self._score(chunk, self._inputs(chunk), backward=False)[0]
@@ -150,7 +103,7 @@ class ChunkedRun:
         if self.dx is not None:
             gradients["x"] = self.dx
         if self.dbias is not None:
-            gradients["bias"] = self.dbias.astype(self.plan.loss.dtype, copy=False)
+            gradients["bias"] = self.dbias.astype(self.call.dtype, copy=False)
         return loss, gradients
 
     def _inputs(self, chunk: Chunk) -> Array:
@@ -180,8 +133,8 @@ class ChunkedRun:
 
     def _train(self, panel: Panel | None, *, first_pass: bool) -> float:
         """Sum a panel of the gradient for w. The first pass also gives the other gradients."""
-        loss, scale = 0.0, self.plan.loss.options.scale
-        for i, chunk in enumerate(chunks(self.plan.loss.row_shape, self.trained, self.height)):
+        loss, scale = 0.0, self.call.options.scale
+        for i, chunk in enumerate(chunks(self.call.row_shape, self.trained, self.height)):
             x = self._inputs(chunk)
             share, dz = self._score(chunk, x, backward=True)
             loss += share
@@ -203,7 +156,7 @@ class ChunkedRun:
         in_place = chunk.view(dx) if dx.dtype == self.dtype else None
         values = np.empty((len(dz), dx.shape[-1]), self.dtype) if in_place is None else in_place
         self.products.x_gradient(dz, values)
-        if self.plan.loss.options.scale != 1:
-            values *= self.plan.loss.options.scale
+        if self.call.options.scale != 1:
+            values *= self.call.options.scale
         if in_place is None:
             chunk.put(dx, values)

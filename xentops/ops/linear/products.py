@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._arrays import Array
-from ..._runtime import KERNELS
-from .._dtypes import FLOAT32, DType
-from .._results import is_column_major
+from ...core.arrays import Array
+from ...core.dtypes import FLOAT32, DType
+from ...core.results import is_column_major
+from ...runtime.settings import KERNELS
 
 BLOCK_BYTES = 6 << 20  # of w or its gradient at a time: large for BLAS, small for the last cache
 FEW_CLASSES = 32  # up to here BLAS is faster at the transpose of the gradient for w

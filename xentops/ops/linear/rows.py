@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._arrays import Array
+from ...core.arrays import Array
+from ...core.broadcast import sum_to_shape
 from ...shape import Shape
-from .._broadcast import sum_to_shape
 from ..loss.rows import Rows
 
 # Rows by their positions in C order.
@@ -26,13 +26,13 @@ def is_shared(array: Any) -> bool:
 
 def _needs(rows: Rows, plain_losses: bool) -> tuple[Any, Any]:
     """Tell which rows have a gradient, and which a result. Both broadcast to the kept shape."""
-    plan, options = rows.plan, rows.plan.options
+    call, options = rows.call, rows.call.options
     labelled: Any = True
-    only_the_label_counts = not (plan.dense or options.label_smoothing or options.z_loss)
+    only_the_label_counts = not (call.dense or options.label_smoothing or options.z_loss)
     if rows.class_weight is not None and only_the_label_counts:
         labelled = rows.label_mass() != 0
     elif options.ignore_index is not None:
-        labelled = rows.labels.reshape(plan.kept_shape) != options.ignore_index
+        labelled = rows.labels.reshape(call.kept_shape) != options.ignore_index
     weighted = labelled if rows.weights is None else labelled & (rows.weights != 0)
     scored = True if options.return_argmax else labelled if plain_losses else weighted
     return weighted & (rows.loss_factors() != 0), scored
@@ -44,16 +44,16 @@ def split_rows(rows: Rows, backward: bool, plain_losses: bool) -> list[RowSet]:
     The kernel gives weightless rows zeros in any case, so they stay in unless leaving them out
     saves more than gathering the others costs.
     """
-    plan = rows.plan
-    count = math.prod(plan.row_shape)
+    call = rows.call
+    count = math.prod(call.row_shape)
     sets: list[RowSet] = [range(count), range(0)] if backward else [range(0), range(count)]
-    if plan.classes <= GATHER_COST:
+    if call.classes <= GATHER_COST:
         return sets
     trained, scored = (
-        np.broadcast_to(need, plan.kept_shape) for need in _needs(rows, plain_losses)
+        np.broadcast_to(need, call.kept_shape) for need in _needs(rows, plain_losses)
     )
     gathered = np.count_nonzero(trained if backward else scored)
-    if (count - gathered) * plan.classes <= gathered * GATHER_COST:
+    if (count - gathered) * call.classes <= gathered * GATHER_COST:
         return sets
     if not backward:
         return [range(0), np.flatnonzero(scored)]

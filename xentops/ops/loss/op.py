@@ -1,132 +1,136 @@
 """The cross-entropy op. It gives the loss, the gradients for `wrt`, and perhaps the argmax."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..._arrays import Array
-from ..._op import Op, Spec
-from ..._runtime import KERNELS
-from .._ambiguity import check_binary
-from .._broadcast import sum_to_shape
-from .._dtypes import INT64
-from .._results import deliver, new_rows, writable_target
-from .._rules import describe
-from .curvature import loss_pullback, spelled_out_loss
+from ...core.arrays import Array, mask_of
+from ...core.broadcast import sum_to_shape
+from ...core.intake import naming
+from ...core.losses import gradient_names
+from ...core.op import Binding, Op
+from ...core.results import deliver, new_rows, writable_target
+from ...core.specs import Dims
+from .calls import GRADIENTS, INPUTS, OPTIONS, LossCall, LossOptions, loss_dims, may_be_binary
+from .formula import spelled_out_loss
 from .gradients import label_gradient, run_with_bias_gradient
-from .rows import Rows
-from .rules import GRADIENTS, INPUTS, LossOptions, LossPlan, cached_loss_rule, loss_rule
-
-_BIAS = INPUTS.index("bias")
+from .labels import check_binary
+from .rows import RowResults, Rows
 
 
-def function_name(wrt: tuple[str, ...]) -> str:
-    return "cross_entropy_and_grad" if wrt else "cross_entropy"
+def bind_loss(function: str, *specs: Any, wrt: tuple[str, ...], **options: Any) -> Binding:
+    """Bind the loss for a function of this name."""
+    call = LossCall(function, specs, wrt, **options)
+    _, labels, sample_weight, class_weight, *_ = specs
+    in_one_step = (
+        call.options.reduction != "none"
+        and not call.options.return_argmax
+        and (wrt in ((), ("logits",)) or (wrt == ("logits", "bias") and call.sums_bias))
+        and (call.dense or labels.dtype.kind in "biu")
+        and (sample_weight is None or sample_weight.shape in (call.row_shape, call.kept_shape))
+        and (class_weight is None or (not call.dense and call.axis == len(call.row_shape)))
+    )
+    reduced = call.kernels.reduced_cross_entropy
+    settings = (
+        call.kernel_options,
+        call.counting,
+        call.axis,
+        call.dense,
+        call.dtype if wrt else None,
+    )
+
+    def run(*inputs: Any, out: Any = None) -> tuple[Any, ...]:
+        if call.may_be_binary:
+            check_binary(function, inputs[1])
+        grad = None if out is None else _gradient_target(call, inputs, out)
+        # Without results a label is bad, and `Rows` will name it.
+        if not (in_one_step and grad is out and (results := reduced(inputs, grad, settings))):
+            return _evaluate(call, inputs, grad, out)
+        if call.sums_bias:
+            return *results, deliver(sum_to_shape(results[1], inputs[4].shape), None)
+        return results
+
+    return call.results, run
 
 
-def _infer(*inputs: Any, options: LossOptions, wrt: tuple[str, ...]) -> tuple[Spec, ...]:
-    return loss_rule(function_name(wrt), tuple(map(describe, inputs)), options, wrt).results
-
-
-def evaluate(plan: LossPlan, inputs: tuple[Any, ...], out: Array | None) -> tuple[Any, ...]:
-    """Return the op's results for the arrays that `plan` was made for."""
-    if plan.may_be_binary:
-        check_binary(plan.function, inputs[1])
-    grad = None if out is None else _gradient_target(plan, inputs, out)
-    if (call := plan.one_step) and grad is out:
-        results = KERNELS[plan.precision].reduced_cross_entropy(inputs, grad, call)
-        if results and plan.sums_bias:
-            bias = inputs[_BIAS]
-            return *results, deliver(sum_to_shape(results[1], bias.shape), None)
-        if results:  # or else a label is bad, and `Rows` will name it
-            return results
-    return _evaluate_rows(plan, inputs, grad, out)
-
-
-def _gradient_target(plan: LossPlan, inputs: tuple[Any, ...], out: Array) -> Array:
-    if "logits" not in plan.wrt:
+def _gradient_target(call: LossCall, inputs: tuple[Any, ...], out: Array) -> Array:
+    if "logits" not in call.wrt:
         raise ValueError(
-            f"{plan.function}: out receives the logits' gradient, so wrt needs 'logits'"
+            f"{call.function}: out receives the logits' gradient, so wrt needs 'logits'"
         )
     logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
-    targets, indices = (labels, None) if plan.dense else (None, labels)
+    targets, indices = (labels, None) if call.dense else (None, labels)
     others = indices, sample_weight, class_weight, where, upstream
     in_step = logits, targets, bias
-    return writable_target(plan.function, out, logits.shape, plan.dtype, in_step, others)
+    return writable_target(call.function, out, logits.shape, call.dtype, in_step, others)
 
 
-def _evaluate_rows(
-    plan: LossPlan, inputs: tuple[Any, ...], grad: Array | None, out: Array | None
-) -> tuple[Any, ...]:
+def _evaluate(call: LossCall, inputs: Any, grad: Array | None, out: Array | None) -> Any:
     logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
-    options, wrt = plan.options, plan.wrt
-    rows = Rows(plan, labels, sample_weight, class_weight, upstream)
-    losses = plain_losses = argmax = None
-    if grad is None and "logits" in wrt:
-        grad = KERNELS[plan.precision].new_like(logits, plan.dtype)
-    if options.reduction == "none":
-        losses = new_rows(logits, plan.row_shape, plan.loss_dtype)
-    if options.return_argmax:
-        argmax = new_rows(logits, plan.row_shape, INT64)
-
-    results: tuple[Any, ...]
-    if not wrt or wrt == ("logits",):
-        loss = rows.run(logits, bias, where, grad, options.scale, losses, None, argmax)
-        results = () if grad is None else (grad if out is None else deliver(grad, out),)
+    rows = Rows(call, labels, sample_weight, class_weight, upstream)
+    if grad is None and "logits" in call.wrt:
+        grad = call.kernels.new_like(logits, call.dtype)
+    # What needs the logits or the labels comes before the kernel, which may overwrite them.
+    outputs, gradients = RowResults(rows, partial(new_rows, logits)), {"logits": grad}
+    if "labels" in call.wrt:
+        gradients["labels"] = label_gradient(rows, logits, bias, where)
+    if "bias" in call.wrt:
+        loss, gradients["bias"] = run_with_bias_gradient(
+            rows, logits, bias, where, grad, outputs.arrays
+        )
     else:
-        # What needs the logits or the labels comes before the kernel, which may overwrite them.
-        gradients = {} if grad is None else {"logits": grad}
-        if "labels" in wrt:
-            gradients["labels"] = label_gradient(rows, logits, bias, where)
-        if "sample_weight" in wrt:
-            plain_losses, mass = np.empty(plan.row_shape, plan.loss_dtype), rows.label_mass()
-        per_row = losses, plain_losses, argmax
-        if bias is not None and "bias" in wrt:
-            loss, gradients["bias"] = run_with_bias_gradient(
-                rows, logits, bias, where, grad, per_row
-            )
-        else:
-            loss = rows.run(logits, bias, where, grad, options.scale, *per_row)
-        if plain_losses is not None and sample_weight is not None:
-            plain_losses = plain_losses.reshape(plan.kept_shape)
-            gradients["sample_weight"] = rows.weight_gradient(
-                plain_losses, loss, mass, sample_weight.shape
-            )
-        results = tuple(deliver(gradients[name], out if name == "logits" else None) for name in wrt)
-    if argmax is not None:
-        results += (deliver(argmax, None),)
-    return plan.loss_dtype.type(loss) if losses is None else deliver(losses, None), *results
+        loss = rows.run(logits, bias, where, grad, call.options.scale, *outputs.arrays)
+    if grad is not None and out is not None:
+        gradients["logits"] = deliver(grad, out)
+    return outputs.results(loss, gradients, call.wrt, out)
 
 
-def _plan(inputs: tuple[Any, ...], options: LossOptions, wrt: tuple[str, ...]) -> LossPlan:
-    return cached_loss_rule(function_name(wrt), tuple(map(describe, inputs)), options, wrt)
+def _finish(given: Any, inputs: list[Any], params: dict[str, Any], out: Any) -> Any:
+    """Give the rows that are masked throughout no weight, whatever label they have."""
+    logits, labels, weight, *others = inputs
+    mask, function = mask_of(given[0]), CROSS_ENTROPY.title(params)
+    is_dense = type(labels) is np.ndarray and labels.shape == logits.shape
+    if is_dense and may_be_binary(labels, params["axis"]):
+        check_binary(function, labels)  # now, and whole, even if the logits are lazy or in chunks
+    if mask is None:
+        return CROSS_ENTROPY(*inputs, out=out, **params)
+    with naming(function):
+        call = LossCall(function, inputs, **{**params, "scale": 1.0})
+
+    def kept(values: Any) -> Any:
+        present = ~mask.all(call.axis, keepdims=values.ndim == mask.ndim)
+        return np.where(present, values if values.size != 1 else values.reshape(()), False)
+
+    weights = kept(np.array(1.0) if weight is None else weight)
+    labels = labels if call.dense else kept(labels)
+    results = list(CROSS_ENTROPY(logits, labels, weights, *others, out=out, **params))
+    for i, name in enumerate(call.wrt, 1):
+        if name == "sample_weight":
+            sizes = weight.shape if weight.size != 1 else (1,) * weights.ndim
+            spread = tuple(axis for axis, size in enumerate(sizes) if size == 1)
+            results[i] = kept(results[i]).sum(spread).reshape(weight.shape)
+    return tuple(results)
 
 
-def _impl(
-    *inputs: Any, options: LossOptions, wrt: tuple[str, ...], out: Array | None = None
-) -> tuple[Any, ...]:
-    return evaluate(_plan(inputs, options, wrt), inputs, out)
+def _layout(inputs: Sequence[Any], results: Any, axis: int, wrt: Any, **_: Any) -> Dims:
+    return loss_dims(inputs, results, inputs[0].ndim, axis % inputs[0].ndim, wrt)
 
 
-def _prepare(*specs: Any, options: LossOptions, wrt: tuple[str, ...]) -> Any:
-    plan = _plan(specs, options, wrt)
-    return lambda *inputs, out=None: evaluate(plan, inputs, out)
-
-
-def _pullback(*call: Any, **params: Any) -> Sequence[Any]:
-    return loss_pullback(CROSS_ENTROPY, GRADIENTS, spelled_out_loss, *call, **params)
-
-
-CROSS_ENTROPY = Op(
+CROSS_ENTROPY: Op = Op(
     "cross_entropy",
     INPUTS,
-    _infer,
-    _impl,
-    _pullback,
-    prepare=_prepare,
+    lambda *specs, **params: bind_loss(CROSS_ENTROPY.title(params), *specs, **params),
+    kind="loss",
+    layout=_layout,
+    options={**OPTIONS, "wrt": gradient_names(GRADIENTS)},
+    defaults=LossOptions._field_defaults,
+    required=2,
     in_place=(0,),
-    out_result=lambda options, wrt: 1 + wrt.index("logits") if "logits" in wrt else None,
+    out_result=lambda wrt, **_: 1 + wrt.index("logits") if "logits" in wrt else None,
+    takes_logits=True,
+    finish=_finish,
+    gradients=GRADIENTS,
+    formula=spelled_out_loss,
 )

@@ -1,59 +1,49 @@
 """Bernoulli draws."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from ..._array_methods import tracing
-from ..._arrays import Array
-from ..._op import Expr, Op, Spec, accept
-from ..._runtime import KERNELS
-from ...shape import Shape, is_symbolic
-from .._arguments import sizes_of
-from .._dtypes import BOOL, DType, compute_dtype, result_dtype
-from .._rules import cached, check_broadcast, check_size, names_errors
-from .keys import Place, check_chances, key_for, new_key
+from ...core.dtypes import BOOL, kernels_for, result_dtype
+from ...core.intake import accept, naming
+from ...core.op import Binding, Op
+from ...core.options import shape_option
+from ...core.specs import Spec, check_broadcast, check_size
+from ...shape import Shape
+from .keys import Place, check_chances, draw, draw_layout, new_key
 
 
-@names_errors
-def _bernoulli_rule(_function: str, p_shape: Shape, dtype: DType, shape: Shape) -> str:
-    check_broadcast("p", p_shape, "the draw", shape)
-    if not is_symbolic(shape):
-        check_size(shape, BOOL)
-    return compute_dtype(result_dtype("p", dtype)).name
+def _bind(p: Spec, _key: Any, shape: Shape) -> Binding:
+    check_broadcast("p", p.shape, "the draw", shape)
+    kernels, is_single = kernels_for(result_dtype("p", p.dtype)), p.size == 1
+
+    def run(p: Any, key: Any, place: Place = None) -> Any:
+        if type(p) is not float or not 0 <= p <= 1:
+            check_chances("bernoulli", p)
+        key = key if type(key) is np.ndarray else new_key("bernoulli", key)
+        if is_single:
+            result = np.empty(shape, BOOL)
+            kernels.bernoulli(None, p if type(p) is float else p.item(), key, result, place)
+        else:
+            result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
+            kernels.bernoulli(p, 0.0, key, result, place)
+        return result if shape else result[()]
+
+    return check_size(Spec(shape, BOOL)), run
 
 
-_cached_bernoulli_rule = cached(_bernoulli_rule)
-
-
-def _infer_bernoulli(p: Any, _key: Any, shape: Shape) -> Spec:
-    _bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
-    return Spec(shape, BOOL)
-
-
-def _draw(precision: str, p: Array, key: Array, shape: Shape, place: Place) -> Any:
-    kernels = KERNELS[precision]
-    if p.size == 1:
-        result = np.empty(shape, BOOL)
-        kernels.bernoulli(None, p.item(), key, result, place)
-    else:
-        result = kernels.new_like(p, BOOL) if p.shape == shape else np.empty(shape, BOOL)
-        kernels.bernoulli(p, 0.0, key, result, place)
-    return result if shape else result[()]
-
-
-def _bernoulli(p: Array, key: Array, shape: Shape, place: Place = None) -> Any:
-    precision = _cached_bernoulli_rule("bernoulli", p.shape, p.dtype, shape)
-    check_chances("bernoulli", p)
-    return _draw(precision, p, key, shape, place)
-
-
-BERNOULLI = Op("bernoulli", ("p", "key"), _infer_bernoulli, _bernoulli)
+BERNOULLI = Op(
+    "bernoulli",
+    ("p", "key"),
+    _bind,
+    kind="draw",
+    layout=draw_layout,
+    options={"shape": shape_option},
+    required=1,
+    takes_scalars=True,
+)
 
 
 def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: Any = None) -> Any:
@@ -77,26 +67,9 @@ def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = None, *, rng: An
     >>> xo.bernoulli([0.0, 0.3, 1.0], (100_000, 3), rng=0).mean(axis=0).round(2)
     array([0. , 0.3, 1. ])
     """
-    name = "bernoulli"
-    if type(p) is float and 0 <= p <= 1 and type(rng) is not Expr and not tracing.get():
-        try:
-            result = np.empty(() if shape is None else shape, BOOL)
-        except (TypeError, ValueError):
-            pass  # a symbolic shape, or a bad one, which gets its message below
-        else:
-            KERNELS["float64"].bernoulli(None, p, new_key(name, rng), result, None)
-            return result if result.ndim else result[()]
-    chances = accept(name, "p", p)
     if shape is None:
-        sizes, lazy = chances.shape, type(chances) is Expr
-    else:
-        sizes = sizes_of(name, shape if type(shape) is tuple or np.iterable(shape) else (shape,))
-        lazy = type(chances) is Expr or (sizes is not shape and is_symbolic(sizes))
-    rule = _bernoulli_rule if lazy else _cached_bernoulli_rule
-    precision = rule(name, chances.shape, chances.dtype, sizes)
-    if type(chances) is ndarray:
-        check_chances(name, chances)
-    key = key_for(name, rng, lazy)
-    if type(key) is type(chances) is ndarray:
-        return _draw(precision, chances, key, sizes, None)
-    return BERNOULLI(chances, key, shape=sizes)
+        with naming("bernoulli"):
+            shape = () if type(p) is float else (p := accept("p", p)).shape
+    return draw(
+        BERNOULLI, (p,), (shape if type(shape) is tuple or np.iterable(shape) else (shape,),), rng
+    )

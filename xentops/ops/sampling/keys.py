@@ -1,26 +1,26 @@
-"""What dropout and Bernoulli draws share: random keys, and the check of chances.
+"""What all draws share: random keys, and the check of chances.
 
 Only `KEY` is random: it takes 16 bytes from the generator. The draw is a function of that key, so
 a gradient repeats it instead of storing a mask, and each chunk of a Dask array makes its own part.
 """
 
-from __future__ import annotations
-
 import os
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..._array_methods import tracing
-from ..._arrays import Array
-from ..._numbers import Number
-from ..._op import Expr, Op, Spec, constant, defer
-from ..._runtime import KERNELS
-from .._dtypes import FLOAT64
+from ...core.arrays import Array, is_from
+from ...core.dtypes import FLOAT64
+from ...core.op import Op, backend_for, plain
+from ...core.signature import recall
+from ...core.specs import Dims, Spec, along
+from ...runtime.settings import KERNELS
+from ...runtime.takeover import backend, backend_of, tracing
 
 # Where a part lies in a larger draw: its first position, then a stride per axis.
 Place: TypeAlias = tuple[int, ...] | None
-_SEEDS = int, np.integer, list, tuple, np.ndarray
+_GENERATORS = "Generator", "BitGenerator", "RandomState"
 
 
 def _generator(function: str, rng: Any) -> Any:
@@ -47,27 +47,43 @@ def _run_key(rng: Array | None, function: str) -> Array:
 KEY = Op(
     "random_key",
     ("rng",),
-    lambda _, function: Spec((2,), np.dtype(np.uint64)),
-    _run_key,
-    random=True,
+    plain(lambda _, function: Spec((2,), np.dtype(np.uint64)), _run_key),
+    kind="random",
 )
 
 
-def key_for(function: str, rng: Any, lazy: bool) -> Any:
-    """Draw a key now, or return a node that draws one at every evaluation."""
-    if not (lazy or tracing.get() or type(rng) is Expr):
-        return new_key(function, rng)
-    if rng is not None and type(rng) not in (Expr, Number):
-        generator = _generator(function, rng)
-        # In a traced function, as in the plain one, a seed gives the same draw on each call.
-        if tracing.get() and isinstance(rng, (*_SEEDS, np.random.SeedSequence)):
-            return constant(_run_key(np.array(generator), function))
-        rng = np.array(generator)
-    return defer(KEY, [rng], {"function": function})
+def draw_layout(inputs: Sequence[Any], results: Sequence[Spec], **_: Any) -> Dims:
+    """Declare that every entry needs the whole key."""
+    return along()([*inputs[:-1], None], results)
 
 
-def check_chances(function: str, p: Array) -> None:
+def draw(op: Op, given: tuple[Any, ...], options: tuple[Any, ...], rng: Any) -> Any:
+    """Carry out a user's call of a draw. The generator advances only if the arguments are good.
+
+    So the op runs on a key, or on the generator to take it from.
+    """
+    run = recall(op.call_key((*given, None), options))
+    if run and (rng is None or type(rng) is np.random.Generator) and not tracing.get():
+        return run(*given, rng)
+    (*inputs, _), params = op.convert((*given, None), options)
+    bound = op.bound((*inputs, None), params)
+    if type(chances := dict(zip(op.input_names, inputs, strict=False)).get("p")) is np.ndarray:
+        check_chances(op.name, chances)
+    owner = backend_for((rng, *inputs), params)
+    if owner is None and not tracing.get():
+        return bound.run(*inputs, rng if rng is None else _generator(op.name, rng))
+    is_seed = not (rng is None or backend_of(rng) or is_from("numpy", rng, *_GENERATORS))
+    source = rng if rng is None or backend_of(rng) else np.array(_generator(op.name, rng))
+    # In a traced function, as in the plain one, a seed gives the same draw on each call.
+    is_lazy = not is_seed if tracing.get() else getattr(owner, "NAME", None) == "lazy"
+    keying = {"function": op.name}
+    key = backend("lazy").run(KEY, [source], keying) if is_lazy else KEY(source, **keying)
+    return op(*inputs, key, **params)
+
+
+def check_chances(function: str, p: Any) -> None:
     """Refuse chances outside [0, 1], and name the worst."""
+    p = np.asarray(p)
     if p.size == 0 or (p.size == 1 and 0 <= p.item() <= 1):
         return
     if KERNELS["float64" if p.itemsize == 8 else "float32"].are_plain_chances(p):

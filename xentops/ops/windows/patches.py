@@ -1,90 +1,50 @@
 """im2col and its adjoint, col2im."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import ndarray
 from numpy.typing import ArrayLike
 
-from ..._arrays import Array
-from ..._op import Op, Spec, accept
-from ..._runtime import KERNELS
+from ...core.op import Binding, Op
+from ...core.specs import Spec, along
 from ...shape import Shape
-from .._arguments import sizes_of
-from .._dtypes import DType
-from .._rules import cached, names_errors
-from .options import Pair, Window, patch_window, window_maker
-from .rules import (
-    Call,
-    call_with_shape,
-    check_image_shape,
-    check_images,
-    check_same,
-    plan_call,
-    window_counts,
-)
-
-_window = window_maker(patch_window)
+from .geometry import Pair, Window, bind_kernel, check_images, check_same, image_shape, patch_window
 
 
 def _patches_shape(images: Shape, window: Window) -> Shape:
-    patch = images[1] * window.down.kernel * window.across.kernel
-    return (images[0], *window_counts(images, window), patch)
+    return images[0], *window.counts(images), images[1] * window.down.kernel * window.across.kernel
 
 
-@names_errors
-def _im2col_rule(_function: str, shape: Shape, dtype: DType, window: Window) -> Call:
-    check_images("x", shape)
-    return plan_call("x", dtype, _patches_shape(shape, window), shape, window)
+def _bind_im2col(x: Spec, window: Window) -> Binding:
+    check_images("x", x.shape)
+    shape = _patches_shape(x.shape, window)
+    return bind_kernel("patches", "x", x, shape, window.packed(x.shape), False)
 
 
-@names_errors
-def _col2im_rule(_function: str, cols: Shape, dtype: DType, shape: Shape, window: Window) -> Call:
-    check_image_shape(shape)
-    check_same("cols", cols, _patches_shape(shape, window), f"im2col of {shape} with {window} has")
-    return plan_call("cols", dtype, shape, shape, window)
+def _bind_col2im(cols: Spec, shape: Shape, window: Window) -> Binding:
+    cause = f"im2col of {shape} with {window} has"
+    check_same("cols", cols.shape, _patches_shape(shape, window), cause)
+    return bind_kernel("patches", "cols", cols, shape, window.packed(shape), True)
 
 
-_cached_im2col_rule = cached(_im2col_rule)
-_cached_col2im_rule = cached(_col2im_rule)
-
-
-def _infer_im2col(x: Any, window: Window) -> Spec:
-    return _im2col_rule("im2col", x.shape, x.dtype, window).spec
-
-
-def _im2col(x: Array, window: Window) -> Any:
-    precision, shape, dtype, geometry = _cached_im2col_rule("im2col", x.shape, x.dtype, window)
-    return KERNELS[precision].patches(x, shape, dtype, geometry, False)
-
-
-def _im2col_pullback(
-    inputs: Sequence[Any], _output: Any, upstream: Any, _wanted: Any, window: Window
-) -> Sequence[Any]:
-    return (COL2IM(upstream, shape=inputs[0].shape, window=window),)
-
-
-def _infer_col2im(cols: Any, shape: Shape, window: Window) -> Spec:
-    return _col2im_rule("col2im", cols.shape, cols.dtype, shape, window).spec
-
-
-def _col2im(cols: Array, shape: Shape, window: Window) -> Any:
-    precision, _, dtype, geometry = _cached_col2im_rule(
-        "col2im", cols.shape, cols.dtype, shape, window
-    )
-    return KERNELS[precision].patches(cols, shape, dtype, geometry, True)
-
-
-def _col2im_pullback(
-    _inputs: Any, _output: Any, upstream: Any, _wanted: Any, shape: Shape, window: Window
-) -> Sequence[Any]:
-    return (IM2COL(upstream, window=window),)
-
-
-IM2COL = Op("im2col", ("x",), _infer_im2col, _im2col, _im2col_pullback)
-COL2IM = Op("col2im", ("cols",), _infer_col2im, _col2im, _col2im_pullback)
+IM2COL: Op = Op(
+    "im2col",
+    ("x",),
+    _bind_im2col,
+    lambda inputs, y, g, wanted, window: [COL2IM(g, shape=inputs[0].shape, window=window)],
+    kind="rows",
+    layout=along(1, 2, 3),
+    options={"window": patch_window},
+)
+COL2IM: Op = Op(
+    "col2im",
+    ("cols",),
+    _bind_col2im,
+    lambda inputs, y, g, wanted, shape, window: [IM2COL(g, window=window)],
+    kind="rows",
+    layout=along(1, 2, 3),
+    options={"shape": image_shape, "window": patch_window},
+)
 
 
 def im2col(
@@ -119,10 +79,7 @@ def im2col(
     array([[[[0., 1., 3., 4.],
              [1., 2., 4., 5.]]]])
     """
-    window = _window("im2col", kernel, stride, padding, dilation)
-    if type(x) is ndarray:
-        return _im2col(x, window)
-    return IM2COL(accept("im2col", "x", x), window=window)
+    return IM2COL.call((x,), ((kernel, stride, padding, dilation),))
 
 
 def col2im(
@@ -155,7 +112,4 @@ def col2im(
     array([[[[1., 2., 1.],
              [1., 2., 1.]]]])
     """
-    sizes, window = sizes_of("col2im", shape), _window("col2im", kernel, stride, padding, dilation)
-    if type(cols) is ndarray and sizes is shape:
-        return _col2im(cols, sizes, window)
-    return call_with_shape(COL2IM, cols, shape=sizes, window=window)
+    return COL2IM.call((cols,), (shape, (kernel, stride, padding, dilation)))

@@ -1,0 +1,1 @@
+"""The op record, array intake, dtypes and what all losses share."""

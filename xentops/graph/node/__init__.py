@@ -1,0 +1,1 @@
+"""The lazy value and its NumPy face."""

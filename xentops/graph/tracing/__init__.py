@@ -1,0 +1,1 @@
+"""Running plain NumPy code on lazy values."""

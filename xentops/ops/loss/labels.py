@@ -1,0 +1,69 @@
+"""Errors about the values of labels."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ...core.arrays import Array
+from ...core.dtypes import INT64
+from .calls import LossCall
+
+
+@np.errstate(all="ignore")
+def reject_labels(call: LossCall, labels: Array, origin: Any = 0) -> NoReturn:
+    """Name the first bad index; `origin` is where `labels` starts in the user's array."""
+    values = labels.astype(np.float64) if labels.dtype.kind not in "iu" else labels
+    bad = ~((values >= 0) & (values < call.classes) & (values % 1 == 0))
+    ignore_index = call.options.ignore_index
+    if ignore_index is not None:
+        bad &= values != ignore_index
+    position = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
+    value = labels[position]
+    position = tuple(np.add(position, origin).astype(int).tolist())
+    advice = (
+        f" (to skip such rows, pass ignore_index={value})" if value < 0 and value % 1 == 0 else ""
+    )
+    binary = f". {binary_advice(call.function)}" if call.classes == value == 1 else ""
+    raise ValueError(
+        f"{call.function}: labels holds {value} at position "
+        f"{position[0] if len(position) == 1 else position}; a class index must be a whole "
+        f"number in [0, {call.classes})"
+        + (advice if ignore_index is None else f", or the ignore_index {ignore_index}")
+        + binary
+    )
+
+
+def as_indices(call: LossCall, labels: Array) -> Array:
+    if labels.dtype.kind in "biu":
+        return labels.astype(INT64)
+    with np.errstate(invalid="ignore"):
+        indices = labels.astype(INT64)
+        if not np.array_equal(indices, labels):
+            reject_labels(call, labels)
+    return indices
+
+
+def check_binary(function: str, labels: Array) -> None:
+    """Refuse dense labels that could as well be a binary classifier's: ones among zeros or -1."""
+    if (
+        len(labels.nonzero()[0]) > 1
+        and labels.min() in (0, -1)
+        and labels.max() == 1 < (labels == 1).sum()
+    ):
+        dense = "one row of dense targets" if labels.ndim == 1 else "targets of a single class"
+        raise ValueError(
+            f"{function}: labels has the logits' shape, {labels.shape}, and looks binary, which is "
+            f"ambiguous. {binary_advice(function)}. For {dense}, pass labels.astype(float)"
+        )
+
+
+def binary_advice(function: str) -> str:
+    two_classes = (
+        "np.vstack([0 * w, w]) as w"
+        if function.startswith("linear")
+        else "np.stack([np.zeros_like(z), z], axis=-1) as the logits"
+    )
+    return (
+        "For the binary loss (binary_cross_entropy) of one score z per sample, with labels of 0 "
+        f"and 1, pass {two_classes}"
+    )

@@ -1,0 +1,1 @@
+"""The CPU target, the threads, and who takes over a call."""
