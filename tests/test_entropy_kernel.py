@@ -4,7 +4,6 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-
 from xentops._runtime import KERNELS
 
 pytestmark = [pytest.mark.usefixtures("target"), pytest.mark.parametrize("dtype", ["f4", "f8"])]

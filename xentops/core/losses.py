@@ -1,7 +1,8 @@
 """What all losses share.
 
 An op of the kind "loss" has the input `sample_weight`, the last input `upstream`, the option
-`reduction` and the last option `wrt`. Its results are the loss, a gradient for each name in `wrt`, then any others.
+`reduction` and the last option `wrt`. Its results are the loss, a gradient for each name in `wrt`,
+then any others.
 """
 
 from collections.abc import Callable, Sequence

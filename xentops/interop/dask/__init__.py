@@ -8,8 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from ...core.arrays import as_array, is_dask
-from ...core.intake import naming
+from ...core.arrays import as_array
 from ...core.op import Bound, Op
 from ...core.specs import Axes, Dims, Spec
 from ...shape import Shape
