@@ -10,6 +10,7 @@ floor division, a maximum, a broadcast) becomes an *atom*, which it treats like 
 
 from __future__ import annotations
 
+import copyreg
 import enum
 import math
 import operator
@@ -117,6 +118,10 @@ class Symbolic:
 
     def __repr__(self) -> str:
         return self._text
+
+    def __reduce__(self) -> Any:
+        backend("lazy")  # registers how sizes are stored
+        return copyreg.dispatch_table[Symbolic](self)
 
     def __hash__(self) -> int:
         return hash(self._text)

@@ -9,6 +9,7 @@ The file is a list of (object, arguments, expected result), to be run in order. 
 A public name that gives no array has the arguments None, and its own name as the result.
 """
 
+# isort: skip_file
 import pickle
 import sys
 from pathlib import Path

@@ -9,6 +9,9 @@ from .report import explain
 from .tracing.grad import grad, value_and_grad
 from .tracing.jit import jit
 
+# isort: split
+from . import stored  # noqa: F401 (last, since it registers the named tuples of the rest)
+
 __all__ = [
     "Expr",
     "custom_op",

@@ -12,7 +12,7 @@ from ..core.arrays import Array, as_array
 from ..core.dtypes import is_floating
 from ..core.op import Binding, Op
 from ..core.specs import Spec
-from ..runtime.takeover import tracing
+from ..runtime import takeover  # by module, so that cloudpickle does not meet its ContextVar
 from ..shape import ShapeError, as_shape, broadcasts_to
 from .node.expr import Expr, as_expr, defer, holds_lazy, is_weak
 
@@ -89,7 +89,7 @@ def custom_op(
         inputs = [x.astype(dtype) if yields else x for x, yields in zip(inputs, weak, strict=True)]
         if lazy:
             return defer(op, inputs, {})
-        if tracer := tracing.get():
+        if tracer := takeover.tracing.get():
             tracer.repeatable = False  # nobody knows what `forward` reads
         result = op(*inputs)
         return result if result.ndim else result[()]
