@@ -192,6 +192,10 @@ def test_arithmetic_does_not_tie_a_plan():
         inverse(0)
 
 
+def test_a_formula_of_numbers_is_made_stable():
+    assert xo.jit(lambda z: np.log(1 + np.exp(2 * z)))(1000.0) == 2000
+
+
 def test_each_tied_value_is_traced_once():
     jitted, traces = counting(lambda x, n, c: x[:n] * c)
     for i in range(9):
@@ -241,10 +245,14 @@ class Network:
     def __init__(self):
         self.layers, self.options, self.p0 = [Layer(X.copy())], {"power": 1}, 1.0
 
+    @functools.cached_property
+    def offsets(self):
+        return np.zeros(1)
+
     def predict(self, x):
         for layer in self.layers:
             x = layer(x)
-        return scaled(x) ** self.options["power"] + self.shift
+        return scaled(x) ** self.options["power"] + self.shift + self.offsets
 
 
 @pytest.mark.parametrize(
@@ -257,6 +265,7 @@ class Network:
         lambda net, patch: net.options.update(power=2),
         lambda net, patch: setattr(net, "shift", 1),
         lambda net, patch: patch.setattr(Network, "shift", 1),
+        lambda net, patch: net.offsets.fill(1),
         lambda net, patch: patch.setattr(Layer, "__call__", lambda self, x: x),
         lambda net, patch: patch.setitem(globals(), "FACTOR", 7),
     ],
@@ -307,6 +316,7 @@ def test_what_jit_does_not_trace_again_for():
         return net.predict(x) + xo.lazy(data)
 
     jitted = xo.jit(f)
+    assert not net.offsets.any()
     for i in range(4):
         net.unrelated = data[0] = i
         assert_same(jitted(X[: 1 + 2 * (i % 2)]), net.predict(X[: 1 + 2 * (i % 2)]) + data)

@@ -5,17 +5,13 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
-import numpy as np
-
 from ..shape import Shape, ShapeError
 from .arrays import is_from
 from .specs import Dims
 
 
-def may_be_ambiguous(names: Sequence[str], given: Sequence[Any], inputs: Sequence[Any]) -> bool:
-    """Tell whether a call has labelled arrays, or a vector as its bias."""
-    is_vector = "bias" in names and getattr(inputs[names.index("bias")], "ndim", 0) == 1
-    return is_vector or any(hasattr(kind, "loc") for kind in {*map(type, given)} - {np.ndarray})
+def has_vector_bias(names: Sequence[str], inputs: Sequence[Any]) -> bool:
+    return "bias" in names and getattr(inputs[names.index("bias")], "ndim", 0) == 1
 
 
 def check_readings(

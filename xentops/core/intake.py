@@ -1,11 +1,12 @@
 """Turn the array arguments of a public function into an op's inputs."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ..runtime.takeover import Backend, backend, backend_of, tracing
+from ..runtime.takeover import Backend, backend, backend_of, class_names, tracing
 from .arrays import as_array, is_masked, mask_of, unmasked
 from .specs import check_mask
 
@@ -31,6 +32,14 @@ class naming:
 def _nested_backend(items: Sequence[Any]) -> Backend | None:
     inner = (_nested_backend(x) for x in items if isinstance(x, (list, tuple)))
     return backend_of(*{type(x): x for x in items}.values()) or next(filter(None, inner), None)
+
+
+@lru_cache(maxsize=256)
+def ready_backend(kinds: tuple[type, ...], required: int | None) -> Backend | None:
+    """Return the lazy backend if it takes over arguments of these types just as they are."""
+    others = set(kinds) - {np.ndarray, type(None)}
+    is_lazy = len(others) == 1 and ("xentops", "Expr") in class_names(*others)
+    return backend("lazy") if is_lazy and type(None) not in kinds[:required] else None
 
 
 def accept(name: str, value: Any) -> Any:

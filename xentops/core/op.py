@@ -12,9 +12,9 @@ import numpy as np
 
 from ..runtime.takeover import Backend, backend_of
 from ..shape import Check, is_symbolic, pending_checks
-from .ambiguity import check_readings, may_be_ambiguous
+from .ambiguity import check_readings, has_vector_bias
 from .arrays import as_array
-from .intake import accept_inputs, naming
+from .intake import accept_inputs, naming, ready_backend
 from .signature import Signatures, recall, remember
 from .specs import Dims, Layout, Spec, along, array_spec
 
@@ -140,7 +140,9 @@ class Op(Signatures):
                 checks = zip(self.options.items(), options, strict=True)
                 remember(key, params := {name: check(name, x) for (name, check), x in checks})
             inputs = accept_inputs(self.input_names, given, self.required, self.takes_logits)
-            if may_be_ambiguous(self.input_names, given, inputs):
+            if has_vector_bias(self.input_names, inputs) or any(
+                hasattr(type(x), "loc") for x in given
+            ):
                 fixed = {**params, "scale": 1.0} if "scale" in params else params  # it may be lazy
                 check_readings(self.input_names, given, inputs, self.dims(*inputs, **fixed))
         if (key := self.call_key(given, options)) is not None:
@@ -149,6 +151,11 @@ class Op(Signatures):
 
     def convert_and_call(self, given: tuple[Any, ...], options: tuple[Any, ...], out: Any) -> Any:
         """Carry out a user's call that `call` has not seen, or cannot take as it is."""
+        # `grad` makes the same lazy calls on every run.
+        backend = ready_backend(tuple(map(type, given)), self.required)
+        params = recall(self.call_key((), options)) if backend and out is None else None
+        if backend and params is not None and not has_vector_bias(self.input_names, given):
+            return backend.run(self, given, params)
         inputs, params = self.convert(given, options)
         if self.finish:
             return self.finish(given, inputs, params, out)

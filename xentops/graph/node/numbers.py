@@ -161,7 +161,8 @@ class Number:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc.nout != 1:
             return getattr(ufunc, method)(*tied(inputs), **tied(options))
-        if all(type(x) is Number or np.isscalar(x) for x in inputs):
+        # An exponential joins the graph, where rewrites keep it from overflowing.
+        if ufunc is not np.exp and all(np.isscalar(x) for x in inputs):
             return self._tape.compute(ufunc, *inputs)
         return ufunc(*map(as_operand, inputs))
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import os
 import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from inspect import getattr_static
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -50,6 +50,8 @@ def _source(module: str) -> str:
 
 
 def _generator_state(generator: Any) -> bytes:
+    if isinstance(generator, np.random.RandomState):
+        return pickle.dumps(generator.get_state(legacy=False))  # in half the time of the whole
     return os.urandom(8) if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
@@ -209,11 +211,13 @@ class Watch:
             if done.get(name, 0) >= use:
                 continue
             done[name] = use
-            found = inspect.getattr_static(value, name, MISSING)
+            found = own.get(name, MISSING) if is_module else getattr_static(value, name, MISSING)
             is_code = hasattr(type(found), "__get__") and type(found) is not MemberDescriptorType
             if is_module and not users:
-                self._pending.append((found, _LIBRARY_DEPTH))
+                self._pending.append((found, _LIBRARY_DEPTH - 1))
             elif is_code and (is_class or name not in own):
+                if classes and type(own) is dict and name not in implicit:
+                    self.state.bindings.append((own, name, MISSING))  # as a cached property adds
                 for c in classes:  # also those that `super` leads to
                     if type(method := vars(c).get(name)) is FunctionType:
                         self._bind(c, name, Use.READ)
