@@ -39,6 +39,7 @@ lint: .venv/extra-lint
 	$(BIN)/ruff format --check
 	$(BIN)/cython-lint $(filter %.pyx %.pxd %.pxi,$(KERNEL_SOURCES))
 	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/behind-stubs xentops/__init__.py xentops/special.py
 	$(BIN)/lint-imports
 
 peers: .venv/built .venv/extra-bench .venv/extra-peers

@@ -1,9 +1,11 @@
 """Fast, accurate softmax, logsumexp and cross-entropy for NumPy."""
 
-from importlib import import_module as _import_module
-from typing import TYPE_CHECKING, Any
+# ruff: noqa: F401 (what is imported here is public; __init__.pyi has its types)
 
-from . import interop, special  # noqa: F401 (it registers the backends)
+from importlib import import_module as _import_module
+from typing import Any as _Any
+
+from . import interop, special  # interop registers the backends
 from .ops.entropy import entropy
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
@@ -17,79 +19,30 @@ from .ops.windows.pooling import avg_pool2d, avg_pool2d_grad, max_pool2d, max_po
 from .runtime.settings import get_num_threads, set_num_threads, show_config
 from .shape import ShapeError
 
-if TYPE_CHECKING:
-    from .graph import (
-        Expr,
-        custom_op,
-        explain,
-        function,
-        grad,
-        gradients,
-        jit,
-        lazy,
-        placeholder,
-        value_and_grad,
-    )
-
 __version__ = "0.2.0"
 
-__all__ = [
-    "Expr",
-    "ShapeError",
-    "avg_pool2d",
-    "avg_pool2d_grad",
-    "bernoulli",
-    "col2im",
-    "cross_entropy",
-    "cross_entropy_and_grad",
-    "custom_op",
-    "dropout",
-    "dropout_grad",
-    "entropy",
-    "explain",
-    "function",
-    "get_num_threads",
-    "grad",
-    "gradients",
-    "im2col",
-    "jit",
-    "lazy",
-    "linear_cross_entropy",
-    "linear_cross_entropy_and_grad",
-    "log_softmax",
-    "log_softmax_grad",
-    "logsumexp",
-    "max_pool2d",
-    "max_pool2d_grad",
-    "placeholder",
-    "set_num_threads",
-    "show_config",
-    "softmax",
-    "softmax_grad",
-    "special",
-    "value_and_grad",
-]
+_EAGER = [name for name, value in globals().items() if callable(value) and name[0] != "_"]
+_LAZY = ["Expr", "custom_op", "explain", "function", "gradients", "lazy", "placeholder"]
+_LAZY += ["grad", "jit", "value_and_grad"]
+__all__ = sorted([*_EAGER, *_LAZY, "special"])
 
 
-def _published(public: Any) -> Any:
+def _publish(name: str, public: _Any) -> _Any:
     """Have pickles find a public name at the package's top level, wherever its code lies."""
     if not isinstance(public, type):
         public.__module__ = __name__
-    return public
+    return globals().setdefault(name, public)
 
 
-for _name in set(__all__) & set(globals()) - {"special"}:
-    _published(globals()[_name])
+for _name in _EAGER:
+    _publish(_name, globals()[_name])
 
 
-if not TYPE_CHECKING:  # a checker that saw this would accept every misspelt name
-
-    def __getattr__(name: str) -> Any:
-        """Load the lazy layer on first use."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        graph = _import_module("xentops.graph")
-        return globals().setdefault(name, _published(getattr(graph, name)))
+def __getattr__(name: str) -> _Any:
+    """Load the lazy layer on first use."""
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _publish(name, getattr(_import_module("xentops.graph"), name))
 
 
 def __dir__() -> list[str]:
