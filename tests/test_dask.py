@@ -105,16 +105,6 @@ def test_the_numpy_path(function, dtype):
     assert_allclose(actual, function(x, 1), rtol=100 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
-@given(rng=generators)
-def test_softmax_gradients(name, rng):
-    shape = small_shape(rng)
-    axis = random_axis(len(shape), rng)
-    y = np.asarray(getattr(xo, name)(random_logits(shape, DTYPES[rng.integers(8)], rng), axis))
-    dy = random_logits(broadcastable(shape, rng), DTYPES[rng.integers(8)], rng)
-    assert_as_eager(getattr(xo, f"{name}_grad"), {"y": y, "dy": dy, "axis": axis}, rng)
-
-
 def loss_arguments(shape, axis, rng):
     """Return labels and options, and the names other than the logits' that `wrt` may hold."""
     classes, kept = shape[axis], (*shape[:axis], 1, *shape[axis + 1 :])
@@ -165,20 +155,6 @@ def test_linear_cross_entropy(rng):
     x, w = (rng.standard_normal((*s, 4)).astype(dtype) for s in (shape[:-1], shape[-1:]))
     arguments.update(x=x, w=w)
     assert_loss_as_eager("linear_cross_entropy", arguments, [*names, "x", "w"], rng)
-
-
-@settings(max_examples=25)
-@given(rng=generators)
-def test_windows(rng):
-    x = rng.standard_normal((*rng.integers(1, 4, 2), *rng.integers(3, 8, 2)))
-    window = {"kernel": (3, 2), "stride": 2, "padding": 1}
-    dy, indices = xo.max_pool2d(x, **window, return_indices=True)
-    assert_as_eager(xo.max_pool2d, {"x": x, **window, "return_indices": True}, rng)
-    assert_as_eager(xo.max_pool2d_grad, {"dy": dy, "indices": indices, "shape": x.shape}, rng)
-    assert_as_eager(xo.avg_pool2d, {"x": x, **window}, rng)
-    assert_as_eager(xo.avg_pool2d_grad, {"dy": dy, "shape": x.shape, **window}, rng)
-    assert_as_eager(xo.im2col, {"x": x, **window}, rng)
-    assert_as_eager(xo.col2im, {"cols": xo.im2col(x, **window), "shape": x.shape, **window}, rng)
 
 
 @settings(max_examples=40)

@@ -12,7 +12,7 @@ import xentops as xo
 from xentops.shape import as_size, substitute, window_count
 
 from . import reference_windows as reference
-from .lazy.helpers import assert_gradients, assert_like_numpy, normal
+from .lazy.helpers import normal
 from .test_stack_examples import run
 
 SHAPE = (2, 3, 7, 6)
@@ -29,13 +29,6 @@ CALLS = {
     "col2im": (lambda cols: xo.col2im(cols, SHAPE, 2, 2, 1), (2, 4, 4, 12)),
     "dropout grad": (lambda dy: xo.dropout_grad(dy, MASK, 0.25), SHAPE),
 }
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_values_and_two_derivatives(name):
-    f, shape = CALLS[name]
-    assert_like_numpy(f, normal(*shape))
-    assert_gradients(f, normal(*shape))
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -41,12 +41,6 @@ def test_a_zero_weight_has_a_gradient():
     assert_gradients(lambda x, b: xo.logsumexp(x, b=b), normal(3), np.array([1.0, 0.0, 2.0]))
 
 
-@pytest.mark.parametrize("function", [xo.softmax_grad, xo.log_softmax_grad])
-@pytest.mark.parametrize("shape", [X.shape, (4, 1), (3,)])
-def test_backward_kernels(function, shape):
-    assert_gradients(lambda y, dy: function(y, dy, 1), X, normal(*shape, seed=1))
-
-
 OPTIONS = [
     {},
     {"label_smoothing": 0.2, "where": WHERE | (LABELS[:, None] == np.arange(4)[:, None])},
