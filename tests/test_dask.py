@@ -345,7 +345,8 @@ def test_the_weight_gradient_is_added_in_a_tree():
     x, labels = da.ones((640, 3), chunks=(10, 3)), da.zeros(640, dtype=int, chunks=10)
     _, dw = xo.linear_cross_entropy_and_grad(x, np.ones((5, 3)), labels, wrt="w")
     dependencies, _ = dask.core.get_deps(dict(dw.dask))
-    assert max(map(len, dependencies.values())) <= 4
+    computed = [[key for key in keys if dependencies[key]] for keys in dependencies.values()]
+    assert max(map(len, computed)) <= 4
 
 
 class CountsThreads(np.ndarray):

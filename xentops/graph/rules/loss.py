@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...core.losses import Loss
 from ...ops.logsumexp import LOGSUMEXP
 from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, softmax
-from ...shape import Shape, element_count, pad_shape, reduce_shape
+from ...shape import Shape, pad_shape, reduce_shape
 from ..node.expr import RESULT, SIZE, Expr, defer
 from ..numpy import (
     ARANGE,
@@ -203,14 +204,11 @@ def absorb_sum(node: Expr) -> Any:
 def absorb_mean(node: Expr) -> Any:
     """cross_entropy(reduction="sum") / rows -> cross_entropy(reduction="mean")."""
     found = is_kernel_float(node) and _signed_loss(node.inputs[0], "sum")
-    if not found or found[1].op is not CROSS_ENTROPY or node.size != 1:
+    if not (found and node.size == 1 and isinstance(op := found[1].op, Loss)):
         return None
-    logits, _, sample_weight, class_weight, *_ = found[1].inputs
-    options = found[1].params
-    if not (sample_weight is class_weight is options["ignore_index"] is None):
-        return None  # the mean would divide by their total
-    rows = element_count(reduce_shape(logits.shape, (options["axis"] % logits.ndim,)))
-    return _reduced(node, *found, "mean") if rows != 0 and _count(node.inputs[1]) == rows else None
+    rows = op.even_rows(found[1].inputs, found[1].params)
+    is_mean = rows not in (None, 0) and _count(node.inputs[1]) == rows
+    return _reduced(node, *found, "mean") if is_mean else None
 
 
 def _count(node: Expr) -> Any:

@@ -12,7 +12,7 @@ from ...core.arrays import as_array
 from ...core.op import Bound, Op
 from ...core.specs import Axes, Dims, Spec
 from ...shape import Shape
-from . import losses, split_rows
+from . import linear, split_rows
 from .grid import Grid, Operand
 
 NAME = "Dask"
@@ -39,7 +39,7 @@ def run(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
         raise TypeError(f"{op.name}: Dask arrays are not supported; use map_blocks")
     bound = op.bound(inputs, params)
     if op.kind == "loss":
-        return losses.run_loss(op, inputs, params)
+        return linear.run_loss(op, inputs, params)
     operands = [
         Operand(x, d) if d is not None else Operand(None, ())
         for x, d in zip(inputs, dims.inputs, strict=True)

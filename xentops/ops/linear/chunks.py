@@ -14,7 +14,7 @@ from ...core.arrays import Array
 from ...core.dtypes import FLOAT64
 from ...core.results import is_column_major
 from ...core.specs import Spec
-from ..loss.rows import Rows
+from ..loss.rows import LabelledRows
 from .products import (
     Panel,
     Products,
@@ -35,12 +35,12 @@ Gradients = dict[str, Array]
 
 
 class ChunkedRun:
-    """One call. `per_row` holds the arrays that `Rows.run` fills, zeroed, in the row shape."""
+    """One call. `per_row` holds the arrays that `rows.run` fills, zeroed, in the row shape."""
 
     def __init__(
         self,
         wrt: dict[str, Spec],
-        rows: Rows,
+        rows: LabelledRows,
         x: Array,
         w: Array,
         bias: Array | None,

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from ...core.dtypes import FLOAT32, compute_dtype, result_dtype
-from ...core.losses import gradient_names
-from ...core.op import Binding, Op, Run
+from ...core.losses import Loss, loss_dims
+from ...core.op import Binding, Run
 from ...core.results import is_column_major
 from ...core.specs import Dims, Spec
 from ...shape import ShapeError, same_shape
-from ..loss.calls import OPTIONS, LossCall, loss_dims
+from ..loss.calls import OPTIONS, CrossEntropyCall
 from ..loss.labels import check_binary
-from ..loss.op import CROSS_ENTROPY, bind_loss
-from ..loss.rows import RowResults, Rows
+from ..loss.op import CROSS_ENTROPY, bind_loss, weigh
+from ..loss.rows import LabelledRows
 from .chunks import ChunkedRun
 from .products import is_spoiled, w_product
 from .rows import GATHER_COST
@@ -52,8 +52,8 @@ def _logits(x: Any, w: Any) -> Spec:
 def _bind(x: Spec, w: Spec, *others: Any, wrt: tuple[str, ...], **options: Any) -> Binding:
     function, logits = LINEAR_CROSS_ENTROPY.title({"wrt": wrt}), _logits(x, w)
     inner = tuple(dict.fromkeys("logits" if name in ("x", "w") else name for name in wrt))
-    call = LossCall(function, (logits, *others), inner, **options)
-    gradients = dict(zip(inner, call.results[1:], strict=False))
+    call = CrossEntropyCall(function, (logits, *others), inner, **options)
+    gradients: Any = dict(zip(inner, call.results[1:], strict=False))
     for name, (shape, dtype) in ("x", x), ("w", w):
         gradients[name] = Spec(
             shape, call.dtype if dtype.kind in "biu" else result_dtype(name, dtype)
@@ -77,13 +77,15 @@ def _bind(x: Spec, w: Spec, *others: Any, wrt: tuple[str, ...], **options: Any) 
     return results, lambda *inputs: _QUIET.copy().run(run, *inputs)
 
 
-def _in_chunks(call: LossCall, specs: dict[str, Spec], wrt: tuple[str, ...], *inputs: Any) -> Any:
-    x, w, labels, sample_weight, class_weight, bias, where, upstream = inputs
+def _in_chunks(
+    call: CrossEntropyCall, specs: dict[str, Spec], wrt: tuple[str, ...], *inputs: Any
+) -> Any:
+    x, w, labels, *_, bias, where, _ = inputs
     if call.may_be_binary:
         check_binary(call.function, labels)
-    rows = Rows(call, labels, sample_weight, class_weight, upstream)
-    outputs = RowResults(rows, np.zeros)
-    return outputs.results(*ChunkedRun(specs, rows, x, w, bias, where, outputs.arrays).run(), wrt)
+    rows = LabelledRows(call, dict(zip(INPUTS, inputs, strict=True)))
+    outputs = rows.outputs(np.zeros)
+    return rows.results(*ChunkedRun(specs, rows, x, w, bias, where, outputs).run(), outputs, wrt)
 
 
 def _whole(
@@ -129,18 +131,28 @@ def _unfused_loss(x: Any, w: Any, *others: Any, **options: Any) -> Any:
 
 
 def _layout(inputs: Sequence[Any], results: Any, wrt: Any, **_: Any) -> Dims:
-    return loss_dims(inputs, results, inputs[0].ndim, inputs[0].ndim - 1, wrt, INPUTS)
+    named, ndim = dict(zip(INPUTS, inputs, strict=True)), inputs[0].ndim
+    core = ndim - 1, ndim  # the classes, then the features
+    x = *range(ndim - 1), ndim
+    return loss_dims(named, results, ndim, core, wrt, x=x, w=core, class_weight=core[:1])
 
 
-LINEAR_CROSS_ENTROPY: Op = Op(
+def _weigh(specs: Sequence[Any], given: Any, **params: Any) -> LabelledRows:
+    function = LINEAR_CROSS_ENTROPY.title(params)
+    return weigh(function, (_logits(*specs[:2]), *specs[2:]), given, **params)
+
+
+LINEAR_CROSS_ENTROPY: Loss = Loss(
     "linear_cross_entropy",
     INPUTS,
     _bind,
-    kind="loss",
     layout=_layout,
-    options={**OPTIONS, "wrt": gradient_names(GRADIENTS)},
+    options=OPTIONS,
     defaults=CROSS_ENTROPY.defaults,
     required=3,
     gradients=GRADIENTS,
     formula=_unfused_loss,
+    weigh=_weigh,
+    weighed_by=CROSS_ENTROPY.weighed_by,
+    masses=CROSS_ENTROPY.masses,
 )

@@ -11,7 +11,7 @@ import numpy as np
 from ...core.arrays import Array
 from ...core.broadcast import sum_to_shape
 from ...shape import Shape
-from ..loss.rows import Rows
+from ..loss.rows import LabelledRows
 
 # Rows by their positions in C order.
 RowSet: TypeAlias = range | Array
@@ -24,21 +24,21 @@ def is_shared(array: Any) -> bool:
     return all(size == 1 for size in array.shape[:-1])
 
 
-def _needs(rows: Rows, plain_losses: bool) -> tuple[Any, Any]:
+def _needs(rows: LabelledRows, plain_losses: bool) -> tuple[Any, Any]:
     """Tell which rows have a gradient, and which a result. Both broadcast to the kept shape."""
     call, options = rows.call, rows.call.options
     labelled: Any = True
     only_the_label_counts = not (call.dense or options.label_smoothing or options.z_loss)
     if rows.class_weight is not None and only_the_label_counts:
-        labelled = rows.label_mass() != 0
+        labelled = rows.mass() != 0
     elif options.ignore_index is not None:
-        labelled = rows.labels.reshape(call.kept_shape) != options.ignore_index
+        labelled = rows.labels != options.ignore_index
     weighted = labelled if rows.weights is None else labelled & (rows.weights != 0)
     scored = True if options.return_argmax else labelled if plain_losses else weighted
     return weighted & (rows.loss_factors() != 0), scored
 
 
-def split_rows(rows: Rows, backward: bool, plain_losses: bool) -> list[RowSet]:
+def split_rows(rows: LabelledRows, backward: bool, plain_losses: bool) -> list[RowSet]:
     """Return the rows to multiply forwards and backwards, and those to multiply only forwards.
 
     The kernel gives weightless rows zeros in any case, so they stay in unless leaving them out

@@ -79,18 +79,9 @@ def cross_entropy(
         labels = np.array(labels)
     results = CROSS_ENTROPY.call(
         (logits, labels, sample_weight, class_weight, bias, where, None),
-        (
-            axis,
-            reduction,
-            label_smoothing,
-            ignore_index,
-            scale,
-            softcap,
-            z_loss,
-            return_argmax,
-            False,
-        ),
-    )
+        (axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss,
+         return_argmax, False),
+    )  # fmt: skip
     return results if return_argmax else results[0]
 
 
@@ -146,17 +137,8 @@ def cross_entropy_and_grad(
         labels = np.array(labels)
     results = CROSS_ENTROPY.call(
         (logits, labels, sample_weight, class_weight, bias, where, upstream),
-        (
-            axis,
-            reduction,
-            label_smoothing,
-            ignore_index,
-            scale,
-            softcap,
-            z_loss,
-            return_argmax,
-            wrt,
-        ),
+        (axis, reduction, label_smoothing, ignore_index, scale, softcap, z_loss,
+         return_argmax, wrt),
         out,
-    )
+    )  # fmt: skip
     return results if type(wrt) is str else group_gradients(results, wrt)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ...core.dtypes import INT64, compute_dtype, kernels_for, object_hint, result_dtype
-from ...core.losses import REDUCTIONS, check_per_row, check_upstream, reduction_option
+from ...core.dtypes import INT64, object_hint, result_dtype
+from ...core.losses import REDUCTIONS, LossCall, reduction_option
 from ...core.options import flag, integer_option, optional, real_within, scale_option
-from ...core.specs import Dims, Spec, check_logits, last_dims
+from ...core.specs import Spec, check_logits
 from ...shape import Shape, ShapeError, normalize_axes, reduce_shape, same_shape
 
 INPUTS = ("logits", "labels", "sample_weight", "class_weight", "bias", "where", "upstream")
@@ -39,19 +39,16 @@ OPTIONS: dict[str, Any] = {
 }
 
 
-class LossCall:
+class CrossEntropyCall(LossCall):
     """A checked call, for the specs of `INPUTS`. Errors at run time name the `function`."""
 
     def __init__(
         self, function: str, specs: Sequence[Any], wrt: tuple[str, ...], **options: Any
     ) -> None:
-        logits, labels, sample_weight, class_weight, bias, where, upstream = specs
-        self.function, self.wrt, self.options = function, wrt, LossOptions(**options)
-        axis, reduction, smoothing, ignore_index, scale, softcap, z_loss, return_argmax = (
-            self.options
-        )
-        self.dtype = dtype = result_dtype("logits", logits.dtype)  # of gradients
-        self.loss_dtype, self.kernels = compute_dtype(dtype), kernels_for(dtype)
+        logits, labels, _, class_weight, bias, where, _ = specs
+        self.options = LossOptions(**options)
+        axis, reduction, smoothing, ignore_index, scale, softcap, z_loss, argmax = self.options
+        shape, dtype = logits.shape, result_dtype("logits", logits.dtype)
         if labels.dtype.kind in "OSUT":
             raise TypeError(
                 f"labels has dtype {labels.dtype}; turn names into class indices first, as in "
@@ -59,10 +56,9 @@ class LossCall:
                 + object_hint("labels", labels.dtype)
             )
         result_dtype("labels", labels.dtype)
-        shape = logits.shape
         (self.axis,) = (axis,) = normalize_axes(axis, len(shape))
-        self.classes, self.row_shape = shape[axis], reduce_shape(shape, (axis,))
-        self.kept_shape = reduce_shape(shape, (axis,), keepdims=True)
+        named, self.classes = dict(zip(INPUTS, specs, strict=True)), shape[axis]
+        super().__init__(function, named, (shape, dtype), (axis,), reduction, wrt)
         self.dense = self._labels_are_dense(labels.shape, shape)
         self.may_be_binary = self.dense and may_be_binary(labels, axis)
         if self.dense and ignore_index is not None:
@@ -71,8 +67,6 @@ class LossCall:
                 "is dense; give those rows a sample_weight of 0 instead"
             )
         check_logits("logits", logits, bias, where)
-        check_per_row("sample_weight", sample_weight, self.row_shape, self.kept_shape)
-        check_upstream(upstream, reduction, self.row_shape, self.kept_shape)
         if class_weight is not None:
             result_dtype("class_weight", class_weight.dtype)
             if not same_shape(class_weight.shape, (self.classes,)):
@@ -80,33 +74,19 @@ class LossCall:
                     f"class_weight has shape {class_weight.shape}; it must be {(self.classes,)}, "
                     "one weight per class"
                 )
-        if return_argmax and self.classes == 0:
+        if argmax and self.classes == 0:
             raise ValueError(
                 f"return_argmax needs at least one class, but logits has shape {shape}"
             )
-
-        results = [Spec(self.row_shape if reduction == "none" else (), self.loss_dtype)]
-        for name in wrt:
-            if (argument := specs[INPUTS.index(name)]) is None:
-                raise ValueError(f"wrt names {name!r}, but no {name} was given; pass one")
-            if name == "labels" and not self.dense:
-                raise ValueError(
-                    f"wrt='labels' needs dense labels of shape {shape}, not class indices"
-                )
-            results.append(Spec(argument.shape, dtype))
-        self.results = (*results, *[Spec(self.row_shape, INT64)] * return_argmax)
+        if "labels" in wrt and not self.dense:
+            raise ValueError(f"wrt='labels' needs dense labels of shape {shape}, not class indices")
+        self.results += (Spec(self.row_shape, INT64),) * argmax
+        # Labels from 2**63 become negative in the kernel, and must not match.
         if labels.dtype.kind == "u" and (ignore_index or 0) < 0:
-            ignore_index = (
-                None  # labels from 2**63 become negative in the kernel, and must not match
-            )
+            ignore_index = None
         self.kernel_options = scale, smoothing, softcap or 0.0, z_loss, ignore_index
-        # As the kernel `loss_divisor` takes it.
-        self.counting = (
-            math.prod(self.row_shape),
-            self.classes,
-            ignore_index,
-            REDUCTIONS.index(reduction),
-        )
+        rows = math.prod(self.row_shape)
+        self.counting = rows, self.classes, ignore_index, REDUCTIONS.index(reduction)
         # The gradient for the bias is then a sum of that for the logits.
         self.sums_bias = {"bias", "logits"} <= {*wrt} and scale == 1 and dtype == self.loss_dtype
 
@@ -130,24 +110,3 @@ class LossCall:
 def may_be_binary(labels: Any, axis: int) -> bool:
     """Tell whether the values of such dense labels decide if a call is ambiguous."""
     return labels.dtype.kind in "biu" and (labels.ndim == 1 or labels.shape[axis:][:1] == (1,))
-
-
-def loss_dims(
-    inputs: Sequence[Any],
-    results: Any,
-    ndim: int,
-    axis: int,
-    wrt: Any,
-    names: Sequence[str] = INPUTS,
-) -> Dims:
-    """Lay a call on the logits' `ndim` dimensions, with the features of x and w after them."""
-    rows = tuple(dim for dim in range(ndim) if dim != axis)
-    placed: dict[str, Any] = {"x": (*rows, ndim), "w": (axis, ndim), "class_weight": (axis,)}
-    for name, x in zip(names, inputs, strict=True):
-        if x is None or name in ("logits", "bias", "where"):
-            placed[name] = last_dims(x, ndim)
-        elif name not in placed:
-            placed[name] = {ndim: tuple(range(ndim)), ndim - 1: rows}.get(x.ndim, ())
-    outputs = [rows if results[0].ndim else (), *map(placed.get, wrt), rows][: len(results)]
-    core = (axis, ndim) if "w" in names else (axis,)
-    return Dims(tuple(placed[name] for name in names), tuple(outputs), core)  # type: ignore[arg-type]

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from ...core.arrays import Array
 from ...core.broadcast import chunk_of, row_chunks, sum_to_shape
 from ...core.dtypes import FLOAT64
-from .rows import Rows, times_unless_zero
+from ...core.losses import times_unless_zero
+from .rows import LabelledRows
 
 CHUNK = 1 << 18  # values held at once
 
 
 @np.errstate(all="ignore")
-def label_gradient(rows: Rows, logits: Array, bias: Array | None, where: Array | None) -> Array:
+def label_gradient(
+    rows: LabelledRows, logits: Array, bias: Array | None, where: Array | None
+) -> Array:
     call = rows.call
     kernels, options = call.kernels, call.options
     # Class weights make a mean's divisor depend on the labels.
@@ -23,18 +27,10 @@ def label_gradient(rows: Rows, logits: Array, bias: Array | None, where: Array |
     offset = rows.run(logits, bias, where, None, 1.0) if through_divisor else 0.0
     gradient = kernels.new_like(logits, call.dtype)
     for chunk in row_chunks(logits, call.axis, CHUNK):
-        part, inside = rows.chunk(chunk), chunk_of(where, chunk)
-        change = kernels.softmax(
-            logits[chunk],
-            chunk_of(bias, chunk),
-            inside,
-            None,
-            call.loss_dtype,
-            1 << call.axis,
-            options.scale,
-            True,
-            options.softcap or 0.0,
-        )
+        part, inside = rows.select(partial(chunk_of, chunk=chunk)), chunk_of(where, chunk)
+        inputs = logits[chunk], chunk_of(bias, chunk), inside, None
+        settings = call.loss_dtype, 1 << call.axis, options.scale, True, options.softcap or 0.0
+        change = kernels.softmax(*inputs, *settings)
         if options.label_smoothing == 1:
             change.fill(0)
         change *= options.label_smoothing - 1
@@ -53,7 +49,7 @@ def label_gradient(rows: Rows, logits: Array, bias: Array | None, where: Array |
 
 @np.errstate(all="ignore")
 def run_with_bias_gradient(
-    rows: Rows,
+    rows: LabelledRows,
     logits: Array,
     bias: Array,
     where: Array | None,
@@ -71,7 +67,8 @@ def run_with_bias_gradient(
         own_bias, own_where, own_total, *outputs = (
             chunk_of(array, chunk) for array in (bias, where, total, *per_row)
         )
-        loss += rows.chunk(chunk).run(logits[chunk], own_bias, own_where, dz, 1.0, *outputs)
+        part = rows.select(partial(chunk_of, chunk=chunk))
+        loss += part.run(logits[chunk], own_bias, own_where, dz, 1.0, *outputs)
         own_total += sum_to_shape(dz, own_total.shape)
         if grad is not None:
             np.multiply(dz, call.options.scale, out=grad[chunk], casting="unsafe")

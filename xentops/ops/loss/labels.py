@@ -1,39 +1,33 @@
 """Errors about the values of labels."""
 
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
 from ...core.arrays import Array
 from ...core.dtypes import INT64
-from .calls import LossCall
+from ...core.losses import bad_entry
+from .calls import CrossEntropyCall
 
 
 @np.errstate(all="ignore")
-def reject_labels(call: LossCall, labels: Array, origin: Any = 0) -> NoReturn:
-    """Name the first bad index; `origin` is where `labels` starts in the user's array."""
+def reject_labels(call: CrossEntropyCall, labels: Array) -> NoReturn:
+    """Name the first bad index."""
     values = labels.astype(np.float64) if labels.dtype.kind not in "iu" else labels
     bad = ~((values >= 0) & (values < call.classes) & (values % 1 == 0))
     ignore_index = call.options.ignore_index
     if ignore_index is not None:
         bad &= values != ignore_index
-    position = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
-    value = labels[position]
-    position = tuple(np.add(position, origin).astype(int).tolist())
-    advice = (
-        f" (to skip such rows, pass ignore_index={value})" if value < 0 and value % 1 == 0 else ""
-    )
+    value, rule = labels[bad][0], f"a class index must be a whole number in [0, {call.classes})"
+    if ignore_index is not None:
+        rule += f", or the ignore_index {ignore_index}"
+    elif value < 0 and value % 1 == 0:
+        rule += f" (to skip such rows, pass ignore_index={value})"
     binary = f". {binary_advice(call.function)}" if call.classes == value == 1 else ""
-    raise ValueError(
-        f"{call.function}: labels holds {value} at position "
-        f"{position[0] if len(position) == 1 else position}; a class index must be a whole "
-        f"number in [0, {call.classes})"
-        + (advice if ignore_index is None else f", or the ignore_index {ignore_index}")
-        + binary
-    )
+    raise bad_entry(call.function, "labels", labels, bad, rule + binary)
 
 
-def as_indices(call: LossCall, labels: Array) -> Array:
+def as_indices(call: CrossEntropyCall, labels: Array) -> Array:
     if labels.dtype.kind in "biu":
         return labels.astype(INT64)
     with np.errstate(invalid="ignore"):

@@ -9,20 +9,20 @@ import numpy as np
 from ...core.arrays import Array, mask_of
 from ...core.broadcast import sum_to_shape
 from ...core.intake import naming
-from ...core.losses import gradient_names
-from ...core.op import Binding, Op
+from ...core.losses import Loss, loss_dims
+from ...core.op import Binding
 from ...core.results import deliver, new_rows, writable_target
 from ...core.specs import Dims
-from .calls import GRADIENTS, INPUTS, OPTIONS, LossCall, LossOptions, loss_dims, may_be_binary
+from .calls import GRADIENTS, INPUTS, OPTIONS, CrossEntropyCall, LossOptions, may_be_binary
 from .formula import spelled_out_loss
 from .gradients import label_gradient, run_with_bias_gradient
 from .labels import check_binary
-from .rows import RowResults, Rows
+from .rows import LabelledRows
 
 
 def bind_loss(function: str, *specs: Any, wrt: tuple[str, ...], **options: Any) -> Binding:
     """Bind the loss for a function of this name."""
-    call = LossCall(function, specs, wrt, **options)
+    call = CrossEntropyCall(function, specs, wrt, **options)
     _, labels, sample_weight, class_weight, *_ = specs
     in_one_step = (
         call.options.reduction != "none"
@@ -33,19 +33,18 @@ def bind_loss(function: str, *specs: Any, wrt: tuple[str, ...], **options: Any) 
         and (class_weight is None or (not call.dense and call.axis == len(call.row_shape)))
     )
     reduced = call.kernels.reduced_cross_entropy
-    settings = (
-        call.kernel_options,
-        call.counting,
-        call.axis,
-        call.dense,
-        call.dtype if wrt else None,
-    )
+    dtype = call.dtype if wrt else None
+    settings = call.kernel_options, call.counting, call.axis, call.dense, dtype
+    is_direct = in_one_step and not (call.may_be_binary or call.sums_bias)
 
     def run(*inputs: Any, out: Any = None) -> tuple[Any, ...]:
+        return (is_direct and out is None and reduced(inputs, None, settings)) or steps(inputs, out)
+
+    def steps(inputs: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
         if call.may_be_binary:
             check_binary(function, inputs[1])
         grad = None if out is None else _gradient_target(call, inputs, out)
-        # Without results a label is bad, and `Rows` will name it.
+        # Without results a label is bad, and `LabelledRows` will name it.
         if not (in_one_step and grad is out and (results := reduced(inputs, grad, settings))):
             return _evaluate(call, inputs, grad, out)
         if call.sums_bias:
@@ -55,7 +54,7 @@ def bind_loss(function: str, *specs: Any, wrt: tuple[str, ...], **options: Any) 
     return call.results, run
 
 
-def _gradient_target(call: LossCall, inputs: tuple[Any, ...], out: Array) -> Array:
+def _gradient_target(call: CrossEntropyCall, inputs: tuple[Any, ...], out: Array) -> Array:
     if "logits" not in call.wrt:
         raise ValueError(
             f"{call.function}: out receives the logits' gradient, so wrt needs 'logits'"
@@ -67,24 +66,22 @@ def _gradient_target(call: LossCall, inputs: tuple[Any, ...], out: Array) -> Arr
     return writable_target(call.function, out, logits.shape, call.dtype, in_step, others)
 
 
-def _evaluate(call: LossCall, inputs: Any, grad: Array | None, out: Array | None) -> Any:
-    logits, labels, sample_weight, class_weight, bias, where, upstream = inputs
-    rows = Rows(call, labels, sample_weight, class_weight, upstream)
+def _evaluate(call: CrossEntropyCall, inputs: Any, grad: Array | None, out: Array | None) -> Any:
+    logits, *_, bias, where, _ = inputs
+    rows = LabelledRows(call, dict(zip(INPUTS, inputs, strict=True)))
     if grad is None and "logits" in call.wrt:
         grad = call.kernels.new_like(logits, call.dtype)
     # What needs the logits or the labels comes before the kernel, which may overwrite them.
-    outputs, gradients = RowResults(rows, partial(new_rows, logits)), {"logits": grad}
+    outputs, gradients = rows.outputs(partial(new_rows, logits)), {"logits": grad}
     if "labels" in call.wrt:
         gradients["labels"] = label_gradient(rows, logits, bias, where)
     if "bias" in call.wrt:
-        loss, gradients["bias"] = run_with_bias_gradient(
-            rows, logits, bias, where, grad, outputs.arrays
-        )
+        loss, gradients["bias"] = run_with_bias_gradient(rows, logits, bias, where, grad, outputs)
     else:
-        loss = rows.run(logits, bias, where, grad, call.options.scale, *outputs.arrays)
+        loss = rows.run(logits, bias, where, grad, call.options.scale, *outputs)
     if grad is not None and out is not None:
         gradients["logits"] = deliver(grad, out)
-    return outputs.results(loss, gradients, call.wrt, out)
+    return rows.results(loss, gradients, outputs, call.wrt, out)
 
 
 def _finish(given: Any, inputs: list[Any], params: dict[str, Any], out: Any) -> Any:
@@ -97,7 +94,7 @@ def _finish(given: Any, inputs: list[Any], params: dict[str, Any], out: Any) -> 
     if mask is None:
         return CROSS_ENTROPY(*inputs, out=out, **params)
     with naming(function):
-        call = LossCall(function, inputs, **{**params, "scale": 1.0})
+        call = CrossEntropyCall(function, inputs, **{**params, "scale": 1.0})
 
     def kept(values: Any) -> Any:
         present = ~mask.all(call.axis, keepdims=values.ndim == mask.ndim)
@@ -115,16 +112,20 @@ def _finish(given: Any, inputs: list[Any], params: dict[str, Any], out: Any) -> 
 
 
 def _layout(inputs: Sequence[Any], results: Any, axis: int, wrt: Any, **_: Any) -> Dims:
-    return loss_dims(inputs, results, inputs[0].ndim, axis % inputs[0].ndim, wrt)
+    named, ndim = dict(zip(INPUTS, inputs, strict=True)), inputs[0].ndim
+    return loss_dims(named, results, ndim, (axis % ndim,), wrt, class_weight=(axis % ndim,))
 
 
-CROSS_ENTROPY: Op = Op(
+def weigh(function: str, specs: Sequence[Any], given: Any, **params: Any) -> LabelledRows:
+    return LabelledRows(CrossEntropyCall(function, specs, **{**params, "wrt": ()}), given)
+
+
+CROSS_ENTROPY: Loss = Loss(
     "cross_entropy",
     INPUTS,
     lambda *specs, **params: bind_loss(CROSS_ENTROPY.title(params), *specs, **params),
-    kind="loss",
     layout=_layout,
-    options={**OPTIONS, "wrt": gradient_names(GRADIENTS)},
+    options=OPTIONS,
     defaults=LossOptions._field_defaults,
     required=2,
     in_place=(0,),
@@ -133,4 +134,7 @@ CROSS_ENTROPY: Op = Op(
     finish=_finish,
     gradients=GRADIENTS,
     formula=spelled_out_loss,
+    weigh=lambda *arguments, **params: weigh(CROSS_ENTROPY.title(params), *arguments, **params),
+    weighed_by=("labels", "class_weight"),
+    masses=("class_weight", "ignore_index"),
 )
