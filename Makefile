@@ -50,7 +50,8 @@ asv: .venv/built .venv/extra-bench
 	cd asv_bench && asv machine --yes > /dev/null && asv $(ARGS)
 
 clean:
-	rm -rf .venv build xentops/*.so xentops/_compiled/*.so
+	rm -rf .venv build
+	find xentops -name "*.so" -delete
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

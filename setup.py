@@ -112,7 +112,7 @@ class BuildKernels(build_ext):
         self.parallel = self.parallel or True
 
     def build_extensions(self):
-        [threads] = [module for module in self.extensions if module.name.endswith("._threads")]
+        [threads] = [module for module in self.extensions if module.name.endswith(".threads")]
         if os.environ.get("XENTOPS_OPENMP") == "0" or not self.has_openmp():
             print("xentops: building without OpenMP; kernels will use one thread", file=sys.stderr)
         else:
@@ -157,7 +157,7 @@ class BuildKernels(build_ext):
         return True
 
     def link_openmp(self, threads):
-        """Give a GCC build a runtime of its own; see _openmp.py."""
+        """Give a GCC build a runtime of its own; see openmp.py."""
         original = Path(self.ask_compiler("-print-file-name=libgomp.so.1"))
         if not self.is_gcc() or not original.is_absolute():
             threads.extra_link_args = ["-fopenmp"]
@@ -173,10 +173,10 @@ class BuildKernels(build_ext):
             subprocess.check_call(
                 ["patchelf", "--set-soname", OWN_LIBGOMP, copy], env=os.environ | tools
             )
-        threads.sources.append("xentops/_own_openmp.cpp")
+        threads.sources.append("xentops/runtime/own_openmp.cpp")
         threads.define_macros.append(("XO_OWN_LIBGOMP", f'"{OWN_LIBGOMP}"'))
         threads.extra_link_args = ["-Wl,--no-as-needed", str(copy), "-ldl", "-pthread"]
-        threads.extra_link_args += ["-Wl,-rpath,$ORIGIN/_compiled"]
+        threads.extra_link_args += ["-Wl,-rpath,$ORIGIN/../_compiled"]
 
     def run(self):
         self.copies_to_source = self.inplace  # setuptools clears the flag while it builds

@@ -4,7 +4,8 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from xentops._runtime import KERNELS
+
+from xentops.runtime.settings import KERNELS
 
 pytestmark = [pytest.mark.usefixtures("target"), pytest.mark.parametrize("dtype", ["f4", "f8"])]
 SHAPES = [((300, 5), 1), ((20, 700), 1), ((9000, 40), 0), ((50, 7, 12), 1), ((1, 500_000), 1)]

@@ -146,7 +146,7 @@ def test_no_openmp_call_is_left_to_the_dynamic_linker():
     if not shutil.which("nm"):
         pytest.skip("needs binutils")
     symbols = subprocess.check_output(["nm", "-D", runtime.threads.__file__], text=True)
-    assert "PyInit__threads" in symbols
+    assert "PyInit_threads" in symbols
     assert " omp_" not in symbols and " GOMP_" not in symbols
 
 

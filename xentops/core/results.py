@@ -11,8 +11,6 @@ from ..shape import Shape, ShapeError
 from .arrays import Array, is_masked
 from .dtypes import DType
 
-_can_write = KERNELS["float64"].can_write  # the same in every build
-
 
 def is_column_major(array: Array) -> bool:
     return not array.flags.c_contiguous and 0 < abs(array.strides[0]) < abs(array.strides[-1])
@@ -42,7 +40,7 @@ def writable_target(
     """
     if type(out) is not np.ndarray and (not isinstance(out, np.ndarray) or is_masked(out)):
         raise TypeError(f"{function}: out must be a NumPy array, got {type(out).__name__}")
-    if _can_write(out, shape, dtype, in_step, others):
+    if KERNELS["float64"].can_write(out, shape, dtype, in_step, others):  # alike in every build
         return out
     if out.shape != shape:
         raise ShapeError(f"{function}: out has shape {out.shape}, but the result has {shape}")

@@ -64,7 +64,7 @@ def _unbound() -> Iterator[None]:
             os.sched_setaffinity(0, before)
 
 
-if not (_PACKAGE / f"_threads{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
+if not (_PACKAGE / "runtime" / f"threads{sysconfig.get_config_var('EXT_SUFFIX')}").exists():
     raise ImportError(
         f"{_PACKAGE} holds xentops' source but no compiled kernels. If that is a checkout, leave "
         "its folder to use the installed package, or build it with `pip install -e .`"
@@ -73,7 +73,7 @@ if not (_PACKAGE / f"_threads{sysconfig.get_config_var('EXT_SUFFIX')}").exists()
 _before = _swap_environment(_settings())
 try:
     with _unbound():
-        import xentops._threads as threads
+        import xentops.runtime.threads as threads
 finally:
     _swap_environment(_before)
 

@@ -4,9 +4,9 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from xentops._threads cimport CACHE_LINE
 from xentops.kernels.simd.dtypes cimport native_type, type_code
 from xentops.kernels.simd.vec cimport ceil_div, real
+from xentops.runtime.threads cimport CACHE_LINE
 
 ctypedef Py_ssize_t[4] Four
 

@@ -8,7 +8,6 @@
 
 from libc.math cimport INFINITY
 
-from xentops._threads cimport CACHE_LINE
 from xentops.kernels.boxes.boxes cimport Box
 from xentops.kernels.boxes.windows cimport Span, span_of
 from xentops.kernels.simd.math cimport rounding_error
@@ -16,6 +15,7 @@ from xentops.kernels.simd.vec cimport (
     LANES, Mask, Vec, add_bits, add_where, integer_below, integer_lanes, lane_int, larger, load,
     load_some, permute, prefetch, real, select, store, store_some,
 )
+from xentops.runtime.threads cimport CACHE_LINE
 
 cdef enum:
     TAP_GROUP = 16  # longer sums are compensated from group to group

@@ -3,38 +3,17 @@
 import numpy
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
 
-from xentops.kernels.rows.layout cimport MAX_DIMS
 from xentops.kernels.simd.arrays cimport allocate_like
 
 cnp.import_array()
 
 cdef enum:
-    MAX_INPUTS = 8
     OVERLAP_EFFORT = 10000  # steps that NumPy may spend on proving interleaved arrays apart
 
 cdef struct Extent:
     char* start
     char* stop
-
-
-def signature(tuple arrays):
-    """Pack shapes and dtypes into a key. Raise TypeError unless all are exact ndarrays or None."""
-    cdef int64_t[MAX_INPUTS * MAX_DIMS] words
-    cdef int position, dim, n = 0
-    cdef cnp.ndarray array
-    for position, value in enumerate(arrays):
-        if value is None:
-            continue
-        if type(value) is not cnp.ndarray or position >= MAX_INPUTS:
-            raise TypeError
-        array = <cnp.ndarray>value
-        words[n] = <int64_t>cnp.PyArray_TYPE(array) * 65536 + array.ndim * 256 + position
-        for dim in range(array.ndim):
-            words[n + 1 + dim] = array.shape[dim]
-        n += 1 + array.ndim
-    return (<char*>words)[:n * sizeof(int64_t)]
 
 
 cdef inline Extent extent_of(cnp.ndarray array) noexcept:

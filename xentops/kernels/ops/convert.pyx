@@ -2,10 +2,10 @@
 
 cimport numpy as cnp
 
-from xentops._threads cimport run
 from xentops.kernels.simd.arrays cimport readable
 from xentops.kernels.simd.dtypes cimport narrow, type_code, widen
 from xentops.kernels.simd.vec cimport keep_subnormals, real
+from xentops.runtime.threads cimport run
 
 cnp.import_array()
 

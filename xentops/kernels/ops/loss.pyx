@@ -5,7 +5,6 @@ from libc.math cimport INFINITY, fabs, frexp, isfinite, ldexp
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 
-from xentops._threads cimport run
 from xentops.kernels.rows.coefficients cimport (
     coefficient, coefficient_at, per_row, row_sum, row_vector, set_rows,
 )
@@ -39,6 +38,7 @@ from xentops.kernels.simd.vec cimport (
     LANES, Mask, Vec, add_product_where, any_lane, ceil_div, lane_numbers, larger, load, real,
     select, store,
 )
+from xentops.runtime.threads cimport run
 
 cnp.import_array()
 

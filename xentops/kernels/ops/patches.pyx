@@ -4,7 +4,6 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t
 from libc.string cimport memcpy, memset
 
-from xentops._threads cimport CACHE_LINE, run
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Strided, address, box_number, box_origin, claim, count_boxes, dense_pitches,
     read_box, strided_of, volume, write_box,
@@ -18,6 +17,7 @@ from xentops.kernels.simd.vec cimport (
     LANES, Vec, ceil_div, even_step, in_reals, keep_subnormals, load, prefetch_near, real, store,
     transpose_exactly,
 )
+from xentops.runtime.threads cimport CACHE_LINE, run
 
 cnp.import_array()
 

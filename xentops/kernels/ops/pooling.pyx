@@ -4,7 +4,6 @@ cimport numpy as cnp
 from libc.math cimport INFINITY, fabs
 from libc.stdint cimport int32_t, int64_t
 
-from xentops._threads cimport CACHE_LINE, run
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Runs, Strided, address, box_number, box_origin, claim, count_boxes,
     dense_pitches, is_native_from, read_box, runs_of, volume, write_box,
@@ -25,6 +24,7 @@ from xentops.kernels.simd.vec cimport (
     LANES, Vec, ceil_div, even_step, in_reals, keep_subnormals, lane_int, lane_numbers, larger,
     load, load_first, load_some, max_each, real, select, store, store_first, store_some, sum_each,
 )
+from xentops.runtime.threads cimport CACHE_LINE, run
 
 cnp.import_array()
 

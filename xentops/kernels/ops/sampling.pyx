@@ -10,7 +10,6 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uint8_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy, memset
 
-from xentops._threads cimport run
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Runs, Strided, address, box_number, box_origin, count_boxes, dense_pitches,
     each_run, is_dense_from, is_native_from, read_box, runs_of, volume, write_box,
@@ -21,6 +20,7 @@ from xentops.kernels.simd.vec cimport (
     LANES, WORDS, Mask, Vec, Words, keep_subnormals, load, multiply_low_halves, nonzero_bytes, real,
     same_words, select, store, store_words, whole_vectors, words_from,
 )
+from xentops.runtime.threads cimport run
 
 cnp.import_array()
 

@@ -10,7 +10,6 @@ cimport numpy as cnp
 from libc.stdint cimport int16_t, int32_t, int64_t, int8_t, uint16_t, uint32_t, uint64_t, uint8_t
 from libc.string cimport memset
 
-from xentops._threads cimport divides_well, run, threads_for
 from xentops.kernels.boxes.boxes cimport (
     Box, Boxes, Four, Runs, Strided, address, box_number, box_origin, count_boxes, dense_pitches,
     is_native_from, runs_of, volume, write_box,
@@ -21,6 +20,7 @@ from xentops.kernels.boxes.planes cimport (
 from xentops.kernels.simd.arrays cimport new_in_order_of, readable
 from xentops.kernels.simd.dtypes cimport native_type, read_one
 from xentops.kernels.simd.vec cimport even_step, in_reals, keep_subnormals, prefetch, real
+from xentops.runtime.threads cimport divides_well, run, threads_for
 
 cnp.import_array()
 

@@ -2,11 +2,13 @@
 
 from libc.string cimport memcpy
 
-from xentops._threads cimport Workspace, borrow, divides_well, fence, give_back, run, threads_for
 from xentops.kernels.rows.layout cimport X, Layout, Side, Slot
 from xentops.kernels.rows.tiles cimport Tile, Work, buffer_size, retained_size
 from xentops.kernels.simd.vec cimport (
     LANES, Vec, ceil_div, in_reals, keep_subnormals, real, whole_vectors,
+)
+from xentops.runtime.threads cimport (
+    Workspace, borrow, divides_well, fence, give_back, run, threads_for,
 )
 
 cdef struct Job:

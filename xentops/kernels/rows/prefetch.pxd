@@ -1,8 +1,8 @@
 # Fetch the memory that the next steps need while the arithmetic of this one runs.
 
-from xentops._threads cimport CACHE_LINE
 from xentops.kernels.rows.tiles cimport Stream, Work
 from xentops.kernels.simd.vec cimport prefetch
+from xentops.runtime.threads cimport CACHE_LINE
 
 cdef void aim_streams(Work* work, bint measuring) noexcept nogil
 

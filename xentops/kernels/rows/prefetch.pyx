@@ -2,10 +2,10 @@
 
 from libc.stdlib cimport llabs
 
-from xentops._threads cimport CACHE_LINE
 from xentops.kernels.rows.layout cimport INPUT, OUTPUT, SIDE_INPUT, Layout, Operand, Role, Slot
 from xentops.kernels.rows.tiles cimport Stream, Work, tile_vectors
 from xentops.kernels.simd.vec cimport ceil_div
+from xentops.runtime.threads cimport CACHE_LINE
 
 
 cdef void add_stream(Work* work, Slot slot, bint next_tile) noexcept nogil:

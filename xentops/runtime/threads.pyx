@@ -35,7 +35,7 @@ cdef extern from "pthread.h" nogil:
 cdef enum:
     WORK_PER_THREAD = 98304  # less does not pay for using a thread or releasing the GIL
     WAKING_WORK = 1572864  # less does not pay for waking threads that have gone to sleep
-    SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see _openmp.py
+    SPIN_NANOSECONDS = 40000  # about how long idle threads stay awake; see openmp.py
     MOST_IDLE = 8  # threads that a call may disturb for each one that it uses
     SPARES = 2  # a call borrows the threads' scratch, and perhaps memory that they share
 

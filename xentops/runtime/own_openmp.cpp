@@ -1,7 +1,7 @@
-// Send the OpenMP calls of _threads to the runtime that xentops carries.
+// Send the OpenMP calls of threads.pyx to the runtime that xentops carries.
 //
 // The dynamic linker would prefer a runtime that is visible to the whole process, as PyTorch's is.
-// These definitions are hidden, so the calls are bound to them when _threads is linked.
+// These definitions are hidden, so the calls are bound to them when threads.pyx is linked.
 #include <dlfcn.h>
 
 static void* const runtime = dlopen(XO_OWN_LIBGOMP, RTLD_NOW | RTLD_NOLOAD);
