@@ -172,8 +172,10 @@ def test_gradients_of_hostile_rows(log, everywhere, rng):
     floor = info.tiny / info.eps
     size = abs(terms) + (p + floor) * (abs(terms) + floor).sum(axis, keepdims=True)
     size = np.where(absent, 0, size)
+    # So may a subnormal dy, and then its row of NaN gives zeros too.
+    may_vanish = np.isnan(p) & (abs(np.where(absent, 0, up)) < info.tiny).all(axis, keepdims=True)
     for actual in everywhere(xo.log_softmax_grad if log else xo.softmax_grad, y, dy, axis):
-        assert_agrees(actual, expected, size)
+        assert_agrees(actual, np.where(may_vanish & (actual == 0), 0, expected), size)
 
 
 def random_targets(shape, axis, rng):
