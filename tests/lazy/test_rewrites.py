@@ -169,9 +169,18 @@ CASES = {
         "np.exp(x)[R, Y] / np.exp(x).sum(1); np.exp(x[R, Y]) / np.exp(x).sum(1)",
         "np.exp(x)[R, Y] / np.exp(x).sum(0); np.exp(t[R, Y]) / np.exp(x).sum(1)",
     ),
+    "fuse_entropy": (
+        "(soft(x) * np.log(soft(x))).sum(1); np.mean(-logp(x, 0) * -soft(x, 0))"
+        "; scipy.special.entr(soft(x)).sum(); scipy.special.xlogy(soft(x), soft(x)).sum(1)",
+        "(soft(x) * logp(x)).sum(0); (soft(t) * logp(x)).sum(1); (soft(x, 0) * logp(x)).sum()"
+        "; (soft(x).T * logp(x)).sum(); (soft(x) * np.log(soft(x) + 0.1)).sum(1)"
+        "; (xo.softmax(x, 1, scale=2) * logp(x)).sum(1); (xo.softmax(x, 1, bias=t) * logp(x)).sum()"
+        "; scipy.special.xlogy(soft(x), soft(t)).sum(1); scipy.special.entr(x * x).sum(1)"
+        "; (soft(x) * soft(x)).sum(1); (soft(x) * logp(x)).astype('f').sum(1)",
+    ),
     "fuse_dense_loss": (
         "-(t * logp(x)).sum(1); (np.log(soft(x)) * -t).sum(); (t[0] * logp(x)).mean()"
-        "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(x) * logp(x)).sum()"
+        "; (MASK * logp(x, 0)).sum(0); (-(t * logp(x))).sum(1); (soft(t) * logp(x)).sum()"
         "; np.einsum('ij,ij->', t, logp(x))",
         "(t * logp(x)).sum(0); (t * soft(x)).sum(1); (t * logp(x[:1])).sum(1)"
         "; (1j * logp(x)).sum()",
