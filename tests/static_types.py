@@ -45,6 +45,11 @@ def flags(a: Array, e: Expr, flag: bool) -> None:
     assert_type(xo.linear_cross_entropy_and_grad(a, a, a), tuple[Array, tuple[Array, ...]])
 
 
+def operators(a: Array, e: Expr) -> None:
+    assert_type(xo.softmax(2 * e @ a + 1), Expr)
+    assert_type(e[0].sum(axis=0), Expr)
+
+
 def mistakes(a: Array, e: Expr) -> None:
     """Strict mypy reports an ignore that is not needed."""
     xo.softmax(a, scael=2.0)  # type: ignore[call-overload]

@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,13 @@ from ...shape import Shape, ShapeError, Size, broadcasts_to, element_count
 from .origins import is_library_code
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Self = TypeVar("_Self")
+
+
+class _Method(Protocol):
+    """To a type checker, a method that returns its own class."""
+
+    def __get__(self, value: _Self, owner: Any, /) -> Callable[..., _Self]: ...
 
 
 class Memory:
@@ -92,7 +99,7 @@ def newer(module: Any, name: str) -> Any:
     return getattr(module, name, name)
 
 
-def _method(function: Any) -> Callable[..., Any]:
+def _method(function: Any) -> _Method:
     return lambda *args, **kwargs: dispatch(function, args, kwargs)
 
 
@@ -120,7 +127,7 @@ def _operator(ufunc: np.ufunc) -> Callable[..., Any]:
     return method
 
 
-def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+def _operators(ufunc: np.ufunc) -> tuple[_Method, ...]:
     """Return an operator, its reflection and its in-place form."""
     method = _operator(ufunc)
 
@@ -231,7 +238,7 @@ class ArrayMethods:
     max, min, any, all = _method(np.max), _method(np.min), _method(np.any), _method(np.all)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
     round, cumprod, conj = _method(np.round), _method(np.cumprod), _operator(np.conjugate)
-    real = property(_method(np.real))
+    real = property(lambda self: dispatch(np.real, (self,), {}))
     ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
