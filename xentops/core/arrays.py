@@ -58,7 +58,8 @@ def as_array(name: str, value: Any) -> Array:
 
 def is_from(package: str, value: Any, *classes: str) -> bool:
     """Recognise another package's classes, and their subclasses, without importing it."""
-    return not class_names(type(value)).isdisjoint([(package, name) for name in classes])
+    kind: type = type(value)
+    return not class_names(kind).isdisjoint([(package, name) for name in classes])
 
 
 def is_dask(value: object) -> bool:
