@@ -11,7 +11,9 @@ from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.sampling.bernoulli import bernoulli
+from .ops.sampling.categorical import categorical
 from .ops.sampling.dropout import dropout, dropout_grad
+from .ops.sampling.top_k import log_softmax_top_k
 from .ops.softmax import log_softmax, softmax
 from .ops.softmax_grad import log_softmax_grad, softmax_grad
 from .ops.windows.patches import col2im, im2col

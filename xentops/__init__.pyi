@@ -228,6 +228,20 @@ def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: ArrayLike,
     **options: Unpack[_LossGrad]) -> tuple[Any, ...]: ...
 
 @overload
+def log_softmax_top_k(logits: _Lazy, k: int, axis: int = ...,
+    **options: Unpack[_Logits]) -> tuple[_Lazy, _Lazy]: ...
+@overload
+def log_softmax_top_k(logits: ArrayLike, k: int, axis: int = ...,
+    **options: Unpack[_Logits]) -> tuple[Array, Array]: ...
+
+@overload
+def categorical(logits: _Lazy, axis: int = ..., *, top_k: int | None = ...,
+    top_p: float | None = ..., rng: Any = ..., **options: Unpack[_Logits]) -> _Lazy: ...
+@overload
+def categorical(logits: ArrayLike, axis: int = ..., *, top_k: int | None = ...,
+    top_p: float | None = ..., rng: Any = ..., **options: Unpack[_Logits]) -> Array: ...
+
+@overload
 def bernoulli(p: _Lazy, shape: int | Sequence[Any] | None = ..., *, rng: Any = ...) -> _Lazy: ...
 @overload
 def bernoulli(p: ArrayLike, shape: int | Sequence[Any] | None = ..., *,

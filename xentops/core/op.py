@@ -21,7 +21,7 @@ from .specs import Dims, Layout, Spec, along, array_spec
 # - elementwise: each entry of the result follows from the same entry of its broadcast inputs.
 # - rows: the same for whole rows, windows or matrices, as its layout says.
 # - loss: see core/losses.py.
-# - draw: elementwise, but for its last input, the key of its random numbers.
+# - draw: elementwise or by rows, but for its last input, the key of its random numbers.
 # - view: the result may share memory with the first input. Other ops return new arrays.
 # - random: each node draws afresh on every evaluation, and is never merged or folded.
 # - opaque: users' code, which may keep its inputs or return memory that is not ours.

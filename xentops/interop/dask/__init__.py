@@ -78,6 +78,7 @@ def _run_part(
     if op.kind != "draw":
         return op(*inputs, **params)
     strides = [math.prod(full[axis + 1 :]) for axis in range(len(full))]
-    first = sum(bound["start"].item() * step for bound, step in zip(bounds, strides, strict=True))
-    inputs = *map(np.asarray, inputs[:-1]), key
+    starts = [bound["start"].item() for dim, bound in enumerate(bounds) if dim not in core]
+    first = sum(start * step for start, step in zip(starts, strides, strict=True))
+    inputs = *(x if x is None else np.asarray(x) for x in inputs[:-1]), key
     return op.bound(inputs, params).run(*inputs, place=(first, *strides))

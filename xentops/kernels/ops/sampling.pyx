@@ -1,8 +1,7 @@
 # Dropout, its gradient and Bernoulli draws.
 #
-# The random bits are Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3",
-# 2011). The entry at C-order position 32 * b + 16 * h + 2 * i + w takes word 2 * h + w of the
-# counter 8 * b + i, so a draw depends on neither threads, vector width nor memory order.
+# The entry at C-order position 32 * b + 16 * h + 2 * i + w takes word 2 * h + w of Philox's counter
+# 8 * b + i, so a draw depends on neither threads, vector width nor memory order.
 
 cimport numpy as cnp
 from libc.math cimport ceil
@@ -16,9 +15,10 @@ from xentops.kernels.boxes.boxes cimport (
 )
 from xentops.kernels.simd.arrays cimport allocate_like, readable
 from xentops.kernels.simd.dtypes cimport native_type, type_code
+from xentops.kernels.simd.philox cimport DRAW_VECTORS, philox
 from xentops.kernels.simd.vec cimport (
-    LANES, WORDS, Mask, Vec, Words, keep_subnormals, load, multiply_low_halves, nonzero_bytes, real,
-    same_words, select, store, store_words, whole_vectors, words_from,
+    LANES, WORDS, Mask, Vec, Words, keep_subnormals, load, nonzero_bytes, real, same_words, select,
+    store, store_words, whole_vectors, words_from,
 )
 from xentops.runtime.threads cimport run
 
@@ -28,7 +28,6 @@ cdef cnp.dtype NATIVE = cnp.PyArray_DescrFromType(native_type())
 
 cdef enum:
     DRAW_BLOCK = 32
-    DRAW_VECTORS = 4  # independent counters in flight, to hide the multiplier's latency
     SAMPLE_TILE = 1024
     SAMPLE_RUN = 256  # along the draw, where a tile also spans the axis that is packed in memory
     SAMPLE_SPAN = 32
@@ -57,28 +56,16 @@ cdef struct SampleJob:
 
 
 cdef inline void philox_vectors(const uint64_t* key, uint64_t first, uint32_t* to) noexcept nogil:
-    """Draw for DRAW_VECTORS vectors of counters. Words' upper halves hold junk until the end."""
-    cdef Words[DRAW_VECTORS] a, b, c, d
-    cdef Words left, right, low = same_words(0xffffffffU)
-    cdef uint32_t key0 = key[0], key1 = key[0] >> 32
-    cdef int v, _round, at
+    """Draw for DRAW_VECTORS vectors of counters."""
+    cdef Words[DRAW_VECTORS] low, high
+    cdef int v, at
     for v in range(DRAW_VECTORS):
-        a[v] = words_from(first + v * WORDS)
-        b[v], c[v], d[v] = a[v] >> 32, same_words(key[1]), same_words(key[1] >> 32)
-    for _round in range(10):
-        for v in range(DRAW_VECTORS):
-            left = multiply_low_halves(a[v], same_words(0xd2511f53U))
-            right = multiply_low_halves(c[v], same_words(0xcd9e8d57U))
-            a[v] = (right >> 32) ^ b[v] ^ same_words(key0)
-            c[v] = (left >> 32) ^ d[v] ^ same_words(key1)
-            b[v], d[v] = right, left
-        key0 += 0x9e3779b9U
-        key1 += 0xbb67ae85U
+        low[v], high[v] = words_from(first + v * WORDS), same_words(key[1])
+    philox(key[0], low, high, DRAW_VECTORS)
     for v in range(DRAW_VECTORS):
         at = v * WORDS // 8 * DRAW_BLOCK + v * WORDS % 8 * 2
-        left, right = (a[v] & low) | (b[v] << 32), (c[v] & low) | (d[v] << 32)
-        store_words(to + at, left)
-        store_words(to + at + DRAW_BLOCK // 2, right)
+        store_words(to + at, low[v])
+        store_words(to + at + DRAW_BLOCK // 2, high[v])
 
 
 cdef const uint32_t* draw_words(

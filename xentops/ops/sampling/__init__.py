@@ -1,1 +1,1 @@
-"""Dropout and Bernoulli draws."""
+"""Random draws, and the most probable classes."""

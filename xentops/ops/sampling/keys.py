@@ -52,9 +52,9 @@ KEY = Op(
 )
 
 
-def draw_layout(inputs: Sequence[Any], results: Sequence[Spec], **_: Any) -> Dims:
-    """Declare that every entry needs the whole key."""
-    return along()([*inputs[:-1], None], results)
+def draw_layout(inputs: Sequence[Any], results: Sequence[Spec], **params: Any) -> Dims:
+    """Declare that every entry or row needs the whole key."""
+    return along()([*inputs[:-1], None], results, **params)
 
 
 def draw(op: Op, given: tuple[Any, ...], options: tuple[Any, ...], rng: Any) -> Any:
