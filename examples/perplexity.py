@@ -1,6 +1,6 @@
-"""Compute the perplexity of a GPT-2 model on a text file, with NumPy and xentops alone.
+"""Score or continue a text file with a GPT-2 model, with NumPy and xentops alone.
 
-Needs the `examples` extra. Every token but the first is predicted exactly once.
+Needs the `examples` extra. For the perplexity, every token but the first is predicted exactly once.
 """
 
 import argparse
@@ -55,11 +55,16 @@ class GPT2:
         x /= np.sqrt((x * x).mean(-1, keepdims=True) + self.config["layer_norm_epsilon"])
         return x * self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
 
-    def attention(self, name, x):
+    def attention(self, name, x, cache):
         projected = self.dense(f"{name}.c_attn", x).reshape(len(x), 3, self.config["n_head"], -1)
         q, k, v = projected.transpose(1, 2, 0, 3)  # each (heads, tokens, width)
+        if cache is not None:
+            if name in cache:
+                k, v = (np.concatenate(both, 1) for both in zip(cache[name], (k, v), strict=True))
+            cache[name] = k, v
         scores = q @ k.swapaxes(1, 2)
-        xo.softmax(scores, scale=q.shape[-1] ** -0.5, where=np.tri(len(x), dtype=bool), out=scores)
+        seen = np.tri(len(x), k.shape[1], k.shape[1] - len(x), bool)
+        xo.softmax(scores, scale=q.shape[-1] ** -0.5, where=seen, out=scores)
         return self.dense(f"{name}.c_proj", (scores @ v).swapaxes(0, 1).reshape(x.shape))
 
     def mlp(self, name, x):
@@ -67,14 +72,18 @@ class GPT2:
         x *= 0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
         return self.dense(f"{name}.c_proj", x)
 
+    def states(self, tokens, start=0, cache=None):
+        """Run the layers. `cache` keeps the keys and values of the `start` tokens before these."""
+        x = self.weights["wte.weight"][tokens].astype(np.float32)
+        x += self.weights["wpe.weight"][start : start + len(tokens)]
+        for i in range(self.config["n_layer"]):
+            x += self.attention(f"h.{i}.attn", self.norm(f"h.{i}.ln_1", x), cache)
+            x += self.mlp(f"h.{i}.mlp", self.norm(f"h.{i}.ln_2", x))
+        return self.norm("ln_f", x)
+
     def loss(self, tokens, targets):
         """Return the summed negative log-likelihood of the targets that are not ignored."""
-        x = self.weights["wte.weight"][tokens].astype(np.float32)
-        x += self.weights["wpe.weight"][: len(tokens)]
-        for i in range(self.config["n_layer"]):
-            x += self.attention(f"h.{i}.attn", self.norm(f"h.{i}.ln_1", x))
-            x += self.mlp(f"h.{i}.mlp", self.norm(f"h.{i}.ln_2", x))
-        x = self.norm("ln_f", x)
+        x = self.states(tokens)
         return xo.linear_cross_entropy(x, self.head, targets, reduction="sum", ignore_index=IGNORED)
 
 
@@ -93,6 +102,22 @@ def mean_loss(model, tokens, stride):
     return total / count
 
 
+def generate(model, prompt, count, **sampling):
+    """Draw up to `count` tokens. When the window is full, it starts again from its later half."""
+    context, tokens = model.config["n_positions"], list(prompt)
+    fresh, start, cache = tokens[-context:], 0, {}
+    for _ in range(count):
+        if start == context:
+            fresh, start, cache = tokens[-context // 2 :], 0, {}
+        logits = model.head @ model.states(fresh, start, cache)[-1]
+        token = int(xo.categorical(logits, **sampling))
+        if token == model.config.get("eos_token_id"):
+            break
+        tokens.append(token)
+        fresh, start = [token], start + len(fresh)
+    return tokens
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
@@ -104,7 +129,22 @@ def main():
     parser.add_argument(
         "--stride", type=int, help="tokens between windows (default: the model's context length)"
     )
+    drawing = parser.add_argument_group("to continue the text instead")
+    drawing.add_argument("--generate", type=int, metavar="N", help="draw up to N tokens")
+    drawing.add_argument("--temperature", type=float, default=1.0)
+    drawing.add_argument("--top-k", type=int, help="keep this many tokens")
+    drawing.add_argument("--top-p", type=float, help="then keep this share of their mass")
+    drawing.add_argument("--seed", type=int)
     args = parser.parse_args()
+    if not args.temperature > 0:
+        parser.error("--temperature must be above 0; for the likeliest token, pass --top-k 1")
+    if args.generate is not None and args.generate < 1:
+        parser.error(f"--generate must be at least 1, got {args.generate}")
+    sampling = {"scale": 1 / args.temperature, "top_k": args.top_k, "top_p": args.top_p}
+    try:
+        xo.categorical([0.0], rng=args.seed, **sampling)  # checks them before any download
+    except ValueError as error:
+        parser.error(str(error))
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
@@ -120,6 +160,13 @@ def main():
     if not 1 <= stride <= context:
         parser.error(f"--stride must be from 1 to {context}, got {stride}")
     tokens = np.array(model.tokenizer.encode(text).ids)
+    if args.generate:
+        if len(tokens) == 0:
+            parser.error(f"{args.text} must hold a token to continue from")
+        rng = np.random.default_rng(args.seed)
+        tokens = generate(model, tokens.tolist(), args.generate, rng=rng, **sampling)
+        print(model.tokenizer.decode(tokens))
+        return
     if len(tokens) < 2:
         parser.error(f"{args.text} must hold at least 2 tokens, got {len(tokens)}")
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import scipy.special
 
+import xentops as xo
+
 for module in ("huggingface_hub", "tqdm"):
     pytest.importorskip(module)
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -43,12 +45,20 @@ def weights(tmp_path):
 
 
 @pytest.fixture
-def run(tmp_path, weights, monkeypatch, capsys):
-    def run(*options):
+def output(tmp_path, weights, monkeypatch, capsys):
+    def output(*options):
         arguments = [EXAMPLE, tmp_path / "text", "--model", tmp_path, *options]
         monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
         runpy.run_path(str(EXAMPLE), run_name="__main__")
-        report, progress = capsys.readouterr()
+        return capsys.readouterr()
+
+    return output
+
+
+@pytest.fixture
+def run(output):
+    def run(*options):
+        report, progress = output(*options)
         assert "16/16" in progress and re.search(r"time: .* s.*\npeak memory: \d+ MiB", report)
         return float(re.search(r"perplexity: (\S+)", report)[1])
 
@@ -64,8 +74,8 @@ def perplexity(next_logits, stride):
     return np.exp(np.mean(losses))
 
 
-@pytest.mark.parametrize("stride", [CONTEXT, 4, 1])
-def test_matches_the_definition_of_gpt2(run, weights, stride):
+@pytest.fixture
+def next_logits(weights):
     def layer(name, x):
         w, b = weights[f"{name}.weight"], weights[f"{name}.bias"]
         if w.ndim == 2:
@@ -87,7 +97,37 @@ def test_matches_the_definition_of_gpt2(run, weights, stride):
             x += layer(f"{h}.mlp.c_proj", gelu)
         return weights["wte.weight"] @ layer("ln_f", x)[-1]
 
+    return next_logits
+
+
+@pytest.mark.parametrize("stride", [CONTEXT, 4, 1])
+def test_matches_the_definition_of_gpt2(run, next_logits, stride):
     assert run("--stride", stride) == pytest.approx(perplexity(next_logits, stride), rel=1e-5)
+
+
+@pytest.mark.parametrize("prompt", [1, 4, len(TOKENS)])
+def test_generates_what_the_definition_draws(output, next_logits, tmp_path, prompt):
+    tokens, first, rng = list(TOKENS[:prompt]), max(prompt - CONTEXT, 0), np.random.default_rng(5)
+    (tmp_path / "text").write_text(" ".join(map(str, tokens)))
+    for _ in range(12):
+        if len(tokens) - first > CONTEXT:
+            first = len(tokens) - CONTEXT // 2
+        logits = next_logits(tokens[first:])
+        tokens.append(xo.categorical(logits, scale=0.5, top_k=9, top_p=0.9, rng=rng))
+    options = ["--generate=12", "--temperature=2", "--top-k=9", "--top-p=0.9", "--seed=5"]
+    assert output(*options).out.split() == list(map(str, tokens))
+
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"eos_token_id": int(tokens[-1])}))
+    assert output(*options).out.split() == list(
+        map(str, tokens[: tokens.index(tokens[-1], prompt)])
+    )
+
+
+@pytest.mark.parametrize("option", ["--generate=0", "--temperature=0", "--top-p=2", "--top-k=0"])
+def test_bad_sampling_options_get_a_message(output, capsys, option):
+    with pytest.raises(SystemExit):
+        output(option)
+    assert "must be" in capsys.readouterr().err
 
 
 def test_matches_transformers(run, tmp_path):
