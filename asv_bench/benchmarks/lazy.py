@@ -1,62 +1,8 @@
-"""The lazy layer: hand-written models under jit, and the cost of making a plan."""
+"""What the lazy layer itself costs: tracing, planning and dispatch."""
 
 import numpy as np
 
 import xentops as xo
-
-# Each is (rows, features, classes).
-SIZES = [(64, 32, 10), (1000, 100, 30), (20_000, 64, 100)]
-
-
-def softmax_regression(params, x, y, xp=np):
-    w, b = params
-    z = x @ w + b
-    e = xp.exp(z - z.max(axis=1, keepdims=True))
-    p = e / e.sum(axis=1, keepdims=True)
-    return -xp.log(p[xp.arange(y.shape[0]), y]).mean()
-
-
-def two_layer_network(params, x, y, xp=np):
-    w, b, *last = params
-    return softmax_regression(last, xp.maximum(x @ w + b, 0), y, xp)
-
-
-MODELS = {"softmax regression": softmax_regression, "two-layer network": two_layer_network}
-
-
-def make_arguments(model, size, dtype):
-    """Return seeded parameters, features and labels."""
-    rng = np.random.default_rng(0)
-    rows, features, classes = size
-    hidden = [(features, features), (features,)] if model == "two-layer network" else []
-    shapes = [*hidden, (features, classes), (classes,)]
-    params = tuple((rng.standard_normal(s) / features**0.5).astype(dtype) for s in shapes)
-    x = rng.standard_normal((rows, features)).astype(dtype)
-    return params, x, rng.integers(0, classes, rows)
-
-
-class ValueAndGrad:
-    params = (list(MODELS), SIZES, ["float32", "float64"])
-    param_names = ("model", "size", "dtype")
-
-    def setup(self, model, size, dtype):
-        self.args = make_arguments(model, size, dtype)
-        self.traced = xo.value_and_grad(MODELS[model])
-        self.jitted = xo.jit(self.traced)
-        self.traced(*self.args)
-        self.jitted(*self.args)
-
-    def time_jit(self, *_):
-        self.jitted(*self.args)
-
-    def time_without_jit(self, *_):
-        self.traced(*self.args)
-
-    def time_first_call(self, *_):
-        xo.jit(self.traced)(*self.args)
-
-    def peakmem_jit(self, *_):
-        self.jitted(*self.args)
 
 
 class SmallLoss:

@@ -3,15 +3,22 @@
 A suite is a module with `CASES`, a list of `Case`, and `LIBRARIES`, which maps a column's name to a
 function that takes a case and returns the call to time, or None if the library lacks it. Columns
 that start with "xentops" are ours, "floor" is a lower bound, and the others are peers.
-`INTERFACES` may name columns of ours that get a summary over all cases.
+It may also have:
+
+- `INTERFACES`, columns of ours that get a summary over all cases;
+- `ENVIRONMENTS`, the environment variables of some columns' processes;
+- `USUAL_LIBRARIES`, a regex on the columns that run unless others are asked for;
+- `CHECKED`, to compare the results, and the times of the first calls.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import sys
@@ -21,8 +28,16 @@ from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+
+from .digests import difference, digest, tolerance
+from .settings import AVX2
 
 Times = dict[str, float]
+# By library: "seconds", "first" for the first call's seconds, and "result", a digest if CHECKED.
+Runs = dict[str, dict[str, Any]]
 
 
 class Case(NamedTuple):
@@ -55,35 +70,53 @@ def settle() -> None:
             return
 
 
+@functools.cache
+def warm_up_blas() -> None:
+    """A new process's BLAS threads can share one CPU until the scheduler has seen them busy."""
+    matrix, end = np.ones((500, 500)), time.perf_counter() + 1.5
+    while time.perf_counter() < end:
+        matrix @ matrix
+
+
+def _first_run(call: Any, checked: bool) -> dict[str, Any]:
+    start = time.perf_counter()
+    result = call()
+    return {"first": time.perf_counter() - start, "result": digest(result) if checked else None}
+
+
 def _serve(suite: str, library: str, pipe: Connection) -> None:
-    build = importlib.import_module(suite).LIBRARIES[library]
-    call = None
+    module = importlib.import_module(suite)
+    build, call = module.LIBRARIES[library], None
     for request in iter(pipe.recv, None):
         if not isinstance(request, Case):
             seconds = median_seconds(call, request)
             settle()
             pipe.send(seconds)
             continue
-        call = None  # frees the last case's arrays first
+        call = run = None  # frees the last case's arrays first
         try:
             if call := build(request):
-                call()
+                run = _first_run(call, getattr(module, "CHECKED", False))
         except ImportError as error:
             print(f"{library} is left out: {error}", file=sys.stderr)
             build = lambda _case: None  # noqa: E731
+        except Exception as error:  # the other cases are still worth their figures
+            run = {"error": f"{library} failed on {request.label}: {error!r}"}
         settle()
-        pipe.send(call is not None)
+        pipe.send(run)
 
 
 def measure(
-    suite: str, cases: Sequence[Case], libraries: Sequence[str], rounds: int, budget: float
-) -> Iterator[tuple[Case, Times]]:
-    """Yield each case with the libraries' median seconds over alternating rounds."""
+    suite: str, plan: Sequence[tuple[Case, Sequence[str]]], rounds: int, budget: float
+) -> Iterator[tuple[Case, Runs]]:
+    """Yield each case with its libraries' runs, which are timed in alternating rounds."""
     context = multiprocessing.get_context("spawn")
+    environments = getattr(importlib.import_module(suite), "ENVIRONMENTS", {})
     pipes = {}
-    for library in libraries:
+    for library in {library for _, libraries in plan for library in libraries}:
         pipes[library], theirs = context.Pipe()
-        context.Process(target=_serve, args=(suite, library, theirs)).start()
+        with patch.dict(os.environ, environments.get(library, {})):
+            context.Process(target=_serve, args=(suite, library, theirs)).start()
         theirs.close()
 
     def ask(library: str, request: Any) -> Any:
@@ -91,15 +124,26 @@ def measure(
         return pipes[library].recv()
 
     try:
-        for case in cases:
-            samples: dict[str, list[float]] = {name: [] for name in libraries if ask(name, case)}
+        for case, libraries in plan:
+            runs = {name: ask(name, case) or {} for name in libraries}
+            samples: dict[str, list[float]] = {name: [] for name in runs if "first" in runs[name]}
             for _ in range(rounds):
                 for library, seconds in samples.items():
                     seconds.append(ask(library, budget))
-            yield case, {name: statistics.median(s) for name, s in samples.items() if s}
+            for library, seconds in samples.items():
+                runs[library]["seconds"] = statistics.median(seconds)
+            yield case, runs
     finally:
         for pipe in pipes.values():
             pipe.send(None)
+
+
+def column(runs: Runs, field: str) -> dict[str, Any]:
+    return {name: run[field] for name, run in runs.items() if field in run}
+
+
+def is_peer(library: str) -> bool:
+    return not library.startswith(("xentops", "floor"))
 
 
 def peer_ratios(times: Times, ours: str = "xentops") -> Times:
@@ -108,7 +152,7 @@ def peer_ratios(times: Times, ours: str = "xentops") -> Times:
     return {
         name: seconds / times[reusing if name == "ONNX Runtime" else ours]
         for name, seconds in times.items()
-        if ours in times and not name.startswith(("xentops", "floor"))
+        if ours in times and is_peer(name)
     }
 
 
@@ -140,35 +184,83 @@ def table_line(*cells: str) -> str:
     return "| " + " | ".join(cells) + " |"
 
 
+def parse_arguments(module: Any) -> argparse.Namespace:
+    usual = getattr(module, "USUAL_LIBRARIES", "")
+    parser = argparse.ArgumentParser(description=module.__doc__)
+    parser.add_argument("-k", "--cases", default="", help="regex on 'function label'")
+    parser.add_argument("-l", "--libraries", default=usual, help="regex on the column names")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=0.08, help="per library and round")
+    parser.add_argument("--avx2", action="store_true", help="hold the libraries to AVX2")
+    parser.add_argument("--json", type=Path, help="also save the times here")
+    parser.add_argument(
+        "--peers",
+        type=Path,
+        help="for tuning: reuse the peers' runs in this file, and add new ones",
+    )
+    return parser.parse_args()
+
+
+def run_cases(suite: str, libraries: list[str], args: Any) -> Iterator[tuple[Case, Runs]]:
+    """Yield the chosen cases with their runs, measuring those that `args.peers` lacks."""
+    stored = json.loads(args.peers.read_text()) if args.peers and args.peers.exists() else {}
+
+    def known(case: Case) -> Runs:
+        return stored.setdefault(f"{case.function} {case.label}{' AVX2' * args.avx2}", {})
+
+    plan = [
+        (case, [name for name in libraries if name not in known(case)])
+        for case in importlib.import_module(suite).CASES
+        if re.search(args.cases, f"{case.function} {case.label}")
+    ]
+    os.environ.update(AVX2 if args.avx2 else {})
+    for case, runs in measure(suite, plan, args.rounds, args.seconds):
+        yield case, {name: (known(case) | runs)[name] for name in libraries}
+        if args.peers and (new := {name: run for name, run in runs.items() if is_peer(name)}):
+            known(case).update(new)
+            args.peers.write_text(json.dumps(stored))
+
+
+def check(case: Case, runs: Runs, faults: list[str]) -> list[str]:
+    """Return the cells for our first call and our results, and note results that differ."""
+    firsts, results = column(runs, "first"), column(runs, "result")
+    if not (ratio := speed_up(firsts)):
+        return [microseconds(firsts.get("xentops")), "", ""]
+    ours = results.pop("xentops")
+    worst = np.max([difference(ours, theirs) for theirs in results.values()])
+    if not worst <= tolerance(ours):
+        faults.append(f"the results of {case.label} differ by {worst:.0e}")
+    return [microseconds(firsts["xentops"]), f"{ratio:.1f}x", f"{worst:.0e}"]
+
+
 def main(suite: str) -> None:
     """Run a suite from the command line and print its Markdown table."""
     module = importlib.import_module(suite)
-    parser = argparse.ArgumentParser(description=module.__doc__)
-    parser.add_argument("-k", "--cases", default="", help="regex on 'function label'")
-    parser.add_argument("-l", "--libraries", default="", help="regex on the column names")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.08, help="per library and round")
-    parser.add_argument("--json", type=Path, help="also save the times here")
-    args = parser.parse_args()
-    cases = [c for c in module.CASES if re.search(args.cases, f"{c.function} {c.label}")]
+    args = parse_arguments(module)
     libraries = [name for name in module.LIBRARIES if re.search(args.libraries, name)]
+    checks = ["First call", "Its speed-up", "Difference"] * getattr(module, "CHECKED", False)
 
     print("Median microseconds; the speed-up is over the fastest peer.\n")
-    print(table_line("Function", "Case", *libraries, "Speed-up"))
-    print(table_line("---", "---", *["---:"] * (len(libraries) + 1)))
-    saved, ratios, interfaces = [], defaultdict(list), defaultdict(list)
-    for case, times in measure(suite, cases, libraries, args.rounds, args.seconds):
+    print(table_line("Function", "Case", *libraries, "Speed-up", *checks))
+    print(table_line("---", "---", *["---:"] * (len(libraries) + 1 + len(checks))))
+    saved, faults, ratios, interfaces = [], [], defaultdict(list), defaultdict(list)
+    for case, runs in run_cases(suite, libraries, args):
+        times = column(runs, "seconds")
+        faults += column(runs, "error").values()
         saved.append({"function": case.function, "label": case.label, "times": times})
         if ratio := speed_up(times):
             ratios[case.function].append(ratio)
-        for column in getattr(module, "INTERFACES", ()):
-            if own := speed_up(times, column):
-                interfaces[f'every case of "{column}"'].append(own)
+        for interface in getattr(module, "INTERFACES", ()):
+            if own := speed_up(times, interface):
+                interfaces[f'every case of "{interface}"'].append(own)
         cells = [microseconds(times.get(name)) for name in libraries]
-        print(table_line(*case[:2], *cells, f"{ratio:.1f}x" if ratio else ""), flush=True)
+        cells += [f"{ratio:.1f}x" if ratio else "", *(check(case, runs, faults) if checks else ())]
+        print(table_line(*case[:2], *cells), flush=True)
     print()
     for name, values in (ratios | interfaces).items():
         print(summary(name, values))
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
         args.json.write_text(json.dumps(saved))
+    if faults:
+        sys.exit("\n".join(faults))
