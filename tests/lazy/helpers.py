@@ -1,6 +1,9 @@
+from unittest import mock
+
 import numpy as np
 
 import xentops as xo
+from xentops.graph.blocks import partition
 
 
 def normal(*shape, seed=0):
@@ -60,3 +63,12 @@ def assert_gradients(f, *arrays, order=2, tolerance=2e-6):
         np.testing.assert_allclose(found, (ahead - behind) / (2 * step), tolerance, tolerance)
     if order > 1:
         assert_gradients(slope, *arrays, order=order - 1, tolerance=tolerance)
+
+
+def in_blocks_and_not(f, *arrays):
+    """Return the results of `f` with even small arrays in blocks, and with none."""
+    results = []
+    for fewest in 16, np.inf:
+        with mock.patch.object(partition, "FEWEST_ENTRIES", fewest):
+            results.append(xo.jit(lambda *args: f(*args))(*arrays))
+    return results

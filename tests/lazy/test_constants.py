@@ -80,7 +80,7 @@ def test_uses_of_an_unchanged_array_share_one_copy():
 
 
 def test_an_array_and_its_transpose_share_one_copy():
-    data = normal(2000, 500)
+    data = normal(2000, 500).round()  # so that sums are exact in any order
     normal_equations = lambda: xo.jit(lambda w: data.T @ (data @ w))(np.ones(500))  # noqa: E731
     assert peak_bytes(normal_equations) < 1.3 * data.nbytes
     assert_same(normal_equations(), data.T @ (data @ np.ones(500)))

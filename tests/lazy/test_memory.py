@@ -26,7 +26,8 @@ def loss(x):
 
 
 @pytest.mark.parametrize(("f", "buffers"), [(chain, 1), (right_leaning_sum, 2), (loss, 1)])
-def test_peak_memory(f, buffers):
+def test_peak_memory(f, buffers, set_threads):
+    set_threads(2)
     x, run = normal(600, 1000), xo.jit(f)
     run(x)
     tracemalloc.start()
@@ -34,7 +35,7 @@ def test_peak_memory(f, buffers):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (buffers + 0.1) * x.nbytes
-    assert xo.explain(f, x).peak_bytes == pytest.approx(buffers * x.nbytes, rel=0.01)
+    assert 0 <= xo.explain(f, x).peak_bytes - buffers * x.nbytes < 200_000  # the threads' blocks
 
 
 @pytest.mark.parametrize(

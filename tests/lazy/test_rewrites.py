@@ -96,7 +96,7 @@ CASES = {
         "np.exp(np.broadcast_to(x[0], (3, 3)))",
         "np.broadcast_to(x[0], (3, 3)) @ t",
     ),
-    "limit_to_clip": ("np.maximum(x, 0); np.minimum(t.mean(), x)", "np.maximum(x, t[0])"),
+    "logaddexp_to_softplus": ("np.logaddexp(0, x); np.logaddexp(x, 0)", "np.logaddexp(1, x)"),
     "normalize_axis": ("xo.logsumexp(x, -1, keepdims=True)", "xo.softmax(x, 1)"),
     "fuse_softmax": (
         "soft(x); soft(x, None); np.exp(x) / np.exp(x).sum(0)"

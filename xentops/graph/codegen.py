@@ -15,6 +15,7 @@ import numpy as np
 
 from ..core.specs import Spec
 from . import trees
+from .blocks import BLOCKS
 from .memory import Schedule, Step
 from .node.expr import Expr
 
@@ -85,7 +86,7 @@ class _Writer:
     def step(self, step: Step) -> str:
         node, op = step.node, step.node.op
         arguments = [self._argument(x, op.takes_scalars) for x in node.inputs]
-        call = op.bound(node.inputs, node.params).run
+        call = node.params["region"] if op is BLOCKS else op.bound(node.inputs, node.params).run
         if step.out is not None:
             arguments.append(f"out={self.name(step.out)}")
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ..core.specs import Spec
 from ..shape import Size, element_count, is_symbolic, substitute
+from .blocks import BLOCKS
 from .node.expr import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr
 from .numpy import INDEX, RESHAPE, TRANSPOSE
 from .walk import topological
@@ -105,8 +106,8 @@ class Schedule:
                 return x
         return None
 
-    def peak_bytes(self) -> Size:
-        """Return the most memory that the plan's own arrays hold at once.
+    def peak_bytes(self, with_blocks: bool = False) -> Size:
+        """Return the most memory that the plan's own arrays, and its blocks if asked, hold at once.
 
         With named sizes, it is the step that needs most when they are all large.
         """
@@ -123,6 +124,8 @@ class Schedule:
                     total += _bytes(spec)
                 if x in self._freed_at:
                     live += _bytes(spec)
+            if with_blocks and node.op is BLOCKS:
+                total += node.params["region"].runner.footprint()[1]
             totals.append(total)
             live -= freed.get(i, 0)
         copies = zip(self.outputs, self.copied, strict=True)

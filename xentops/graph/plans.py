@@ -13,6 +13,7 @@ from ..core.specs import Spec
 from ..shape import ShapeError, is_symbolic, substitute
 from . import trees
 from .autodiff import differentiate
+from .blocks import in_blocks
 from .caches import Plan
 from .codegen import generate
 from .memory import Schedule
@@ -132,7 +133,7 @@ def optimize(outputs: Sequence[Expr], rewrite: bool, log: list[Fired]) -> list[E
     if has_gradient:
         outputs = differentiate(outputs)
     if rewrite:
-        return merge_calls(run_stage(outputs, "finish", log), log)
+        return in_blocks(merge_calls(run_stage(outputs, "finish", log), log))
     if has_gradient:
         return transform(outputs, lambda op: [drop_variable] * (op is VARIABLE), log)
     return list(outputs)

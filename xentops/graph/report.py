@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from ..core.specs import Spec
 from ..shape import Size, Slice, substitute
 from . import trees
+from .blocks import BLOCKS
 from .functions import Function
 from .leaves import bind_sizes
 from .memory import Schedule
@@ -31,7 +33,7 @@ class Report:
     checks : list of str
         What must hold of the named sizes, and is checked once they are bound.
     peak_bytes : int or symbolic size
-        The most memory that the plan's own arrays hold at once.
+        The most memory that the plan's own arrays and its threads' blocks hold at once.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Report:
         checks = {c: x.origin for x in nodes[::-1] for c in x.checks if not sizes}
         self.rewrites = [fired.rule for fired in self._log]
         self.checks = [f"{check} ({_place(origin)})" for check, origin in checks.items()][::-1]
-        self.peak_bytes: Size = self._after.peak_bytes()
+        self.peak_bytes: Size = self._after.peak_bytes(with_blocks=True)
 
     def _graphs(self) -> Iterator[tuple[str, list[Expr], Sequence[Expr]]]:
         yield "Before", topological(self._before), self._before
@@ -67,6 +69,7 @@ class Report:
                     note = "" if out is None else f", in place of {names[out]}"
                     call = _call(node, [names[x] for x in node.inputs])
                     lines.append(f"  {names[node]} = {call}  # {_type(node.spec)}{note}")
+                    lines += [f"      {line}" for line in _contents(node)]
             lines.append(f"  return {', '.join(names[x] for x in outputs)}")
         fired = Counter(f"{rule} ({_place(origin)})" for rule, origin in self._log)
         rewrites = [text + f" x {count}" * (count > 1) for text, count in fired.items()]
@@ -87,7 +90,9 @@ class Report:
             lines += [f"  subgraph cluster_{title} {{", f"    label={_quote(title)}"]
             for node in ids:
                 numbers = [_number(x) for x in node.inputs if x is not None and x not in ids]
-                label = _quote(f"{_call(node, numbers)}\n{_type(node.spec)}")
+                label = _quote(
+                    "\n".join([_call(node, numbers), _type(node.spec), *_contents(node)])
+                )
                 lines.append(f"    {ids[node]} [label={label}, penwidth={1 + (node in returned)}]")
                 lines += [f"    {ids[x]} -> {ids[node]}" for x in node.inputs if x in ids]
             lines.append("  }")
@@ -154,11 +159,22 @@ def _call(node: Expr, inputs: list[str]) -> str:
         named = zip(node.op.input_names, inputs, strict=False)
         first_gap = inputs.index("")
         inputs = [x if i < first_gap else f"{key}={x}" for i, (key, x) in enumerate(named) if x]
-    hidden = {"array", "dtype", "shape"} | {
+    hidden = {"array", "dtype", "shape", "region"} | {
         k for k, v in node.op.defaults.items() if node.params[k] == v
     }
     options = [f"{key}={_text(value)}" for key, value in node.params.items() if key not in hidden]
     return f"{node.op.name}({', '.join(inputs + options)})"
+
+
+def _contents(node: Expr) -> list[str]:
+    """Describe what runs inside a node of blocks."""
+    if node.op is not BLOCKS:
+        return []
+    region = node.params["region"]
+    rows, workspace = region.runner.footprint()
+    steps = ", ".join(x.op.name for x in region.members if x.op.kind != "view" or len(x.inputs) > 1)
+    grid = " x ".join(map(str, region.grid))
+    return [f"{grid} rows, {rows} at a time, in {workspace} bytes:", *textwrap.wrap(steps, 80)]
 
 
 def _text(value: Any) -> str:

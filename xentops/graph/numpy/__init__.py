@@ -8,7 +8,6 @@ from . import arranging, einsum, keywords, linalg, ufunc_methods, window_views
 from .elementwise import (
     ADD,
     ASTYPE,
-    CLIP,
     DIVIDE,
     EXP,
     LOG,
@@ -33,7 +32,6 @@ __all__ = [
     "ARRAY",
     "ASTYPE",
     "BROADCAST_TO",
-    "CLIP",
     "DIVIDE",
     "DOT",
     "EXP",

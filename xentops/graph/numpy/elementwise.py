@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ...core.arrays import Array
 from ...core.op import Op, plain
 from ...core.specs import Spec
 from ...shape import Symbolic, broadcast_shapes
@@ -20,7 +19,6 @@ from .derivatives import GRADIENTS
 
 _COMPARISONS = {np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal}
 _PYTHON_TYPES = {"i": int, "f": float, "c": complex}
-_BLOCK_BYTES = 1 << 17
 _UFUNC_OPS: dict[np.ufunc, Op] = {}
 
 
@@ -166,32 +164,15 @@ def result_type(*values: Any) -> np.dtype[Any]:
     return np.result_type(*stand_ins)
 
 
-def _compute_where(condition: Array, x: Array, y: Array, out: Array | None = None) -> Array:
-    if out is None:
-        return np.where(condition, x, y)
-    if out.nbytes <= _BLOCK_BYTES:
-        out[...] = np.where(condition, x, y)
-        return out
-    # In blocks, since a masked copy is several times slower than `where` on an irregular mask.
-    flags: Any = ["external_loop", "buffered"]
-    modes: Any = [["readonly"]] * 3 + [["writeonly"]]
-    size = _BLOCK_BYTES // out.itemsize
-    with np.nditer([condition, x, y, out], flags, modes, buffersize=size) as blocks:
-        for *operands, target in blocks:
-            target[...] = np.where(*operands)
-    return out
-
-
 WHERE: Op = Op(
     "where",
     ("condition", "x", "y"),
     plain(
         lambda condition, x, y: Spec(broadcast_shapes(condition.shape, x.shape, y.shape), x.dtype),
-        _compute_where,
+        np.where,
     ),
     lambda inputs, y, g, wanted: [None, np.where(inputs[0], g, 0), np.where(inputs[0], 0, g)],
     kind="elementwise",
-    in_place=(1, 2),
     takes_scalars=True,
 )
 
@@ -204,13 +185,3 @@ def where(condition: Any, *branches: Any) -> Expr:
     x, y = map(_operand, branches)
     dtype = result_type(x, y)
     return defer(WHERE, (astype(condition, bool), astype(x, dtype), astype(y, dtype)), {})
-
-
-# Made only after differentiation, so it needs no pullback.
-CLIP = Op(
-    "clip",
-    ("x", "min", "max"),
-    plain(lambda x, *limits: x, np.ndarray.clip),
-    kind="elementwise",
-    in_place=(0,),
-)

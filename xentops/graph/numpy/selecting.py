@@ -46,7 +46,9 @@ def _sort(a: Expr, axis: int | None = -1, kind: str | None = None, *, stable: An
 
 @handles(np.diagonal)
 def diagonal(a: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
-    corner = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    corner = moveaxis(a, (axis1, axis2), (-2, -1))[
+        ..., max(-offset, 0) or None :, max(offset, 0) or None :
+    ]
     positions = arange(minimum(*corner.shape[-2:]))
     return corner[..., positions, positions]
 

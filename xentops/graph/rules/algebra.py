@@ -18,12 +18,9 @@ from ..numpy import (
     ARANGE,
     ASTYPE,
     BROADCAST_TO,
-    CLIP,
     DIVIDE,
     EXP,
     INDEX,
-    MAXIMUM,
-    MINIMUM,
     MULTIPLY,
     NEGATIVE,
     POWER,
@@ -199,17 +196,6 @@ def postpone_broadcast(node: Expr) -> Any:
             return None
     inputs = [x.inputs[0] if x.op is BROADCAST_TO else x for x in node.inputs]
     return broadcast_to(defer(node.op, inputs, node.params), node.shape)
-
-
-@rewrite(MAXIMUM, MINIMUM, stage="finish")
-def limit_to_clip(node: Expr) -> Any:
-    """maximum(x, c) -> clip(x, c, inf), which NumPy runs three times faster, and so minimum."""
-    for x, limit in either_order(node):
-        if x.ndim and not limit.ndim and x.dtype == limit.dtype and x.dtype.char in "fd":
-            endless = np.array(np.inf, x.dtype)
-            limits = (limit, endless) if node.op is MAXIMUM else (-endless, limit)
-            return defer(CLIP, (x, *limits), {})
-    return None
 
 
 @rewrite(OVERLAP_ADD, stage="finish")

@@ -52,6 +52,15 @@ def fuse_logaddexp(node: Expr) -> Any:
     return np.logaddexp(*map(_logarithm, total.inputs)) if total.op is ADD else None
 
 
+@rewrite(ufunc_op(np.logaddexp), stage="stabilize")
+def logaddexp_to_softplus(node: Expr) -> Any:
+    """logaddexp(0, x) -> softplus(x), which has a shorter gradient."""
+    for x, zero in either_order(node):
+        if number(zero) == 0 and is_kernel_float(x):
+            return softplus(x)
+    return None
+
+
 @rewrite(DIVIDE, RECIPROCAL, POWER, stage="stabilize")
 def fuse_sigmoid(node: Expr) -> Any:
     """a / (1 + exp(-x)) -> a * sigmoid(x), and exp(x) / (1 + exp(x)) -> sigmoid(x)."""

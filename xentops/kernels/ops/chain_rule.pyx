@@ -1,12 +1,13 @@
 # The elementwise steps of a backward pass, as NumPy ufuncs on `real`.
 
 cimport numpy as cnp
-from libc.math cimport INFINITY, isfinite
+from libc.math cimport isfinite
 from libc.string cimport memset
 
-from xentops.kernels.simd.math cimport LIFT, absolute, strong_product, unlift, vexp
+from xentops.kernels.simd.math cimport strong_product
+from xentops.kernels.simd.slopes cimport bell, strong_quotient
 from xentops.kernels.simd.vec cimport (
-    LANES, Mask, Vec, any_lane, load, load_first, load_some, real, select, store, store_some,
+    LANES, Vec, any_lane, load, load_first, load_some, real, store, store_some,
 )
 
 cnp.import_array()
@@ -20,19 +21,6 @@ cdef extern from "<fenv.h>" nogil:
 cnp.import_umath()
 
 ctypedef Vec (*Elementwise)(Vec, Vec) noexcept nogil
-
-
-cdef inline Vec strong_quotient(Vec a, Vec b) noexcept nogil:
-    """a / b, as the strong product of a and 1 / b."""
-    cdef Mask kept = (a != 0.0) & (b != INFINITY) & (b != -INFINITY)
-    return select(kept, a, Vec(0.0)) / select(kept, b, Vec(1.0))
-
-
-cdef inline Vec bell(Vec x, double height) noexcept nogil:
-    """height * sigmoid(x) * sigmoid(-x), down to the smallest subnormal number."""
-    cdef Vec lifted = vexp(-absolute(x), LIFT)
-    cdef Vec whole = lifted * unlift(LIFT) + 1.0
-    return lifted / (whole * whole) * (height * unlift(LIFT))
 
 
 cdef inline Vec slope_of_sigmoid(Vec x, Vec _same) noexcept nogil:

@@ -4,7 +4,6 @@ import numpy
 
 cimport numpy as cnp
 
-from xentops._threads cimport run
 from xentops.kernels.simd.arithmetic cimport sqrt_of
 from xentops.kernels.simd.exponentials cimport erf_of, exp_of, expm1_of, sigmoid_of, tanh_of
 from xentops.kernels.simd.logarithms cimport log1p_of, log_of, logaddexp_of, softplus_of
@@ -12,6 +11,7 @@ from xentops.kernels.simd.powers cimport power_of
 from xentops.kernels.simd.vec cimport (
     LANES, Vec, ceil_div, keep_subnormals, load, load_first, real, store, store_first,
 )
+from xentops.runtime.threads cimport run
 
 cnp.import_array()
 
