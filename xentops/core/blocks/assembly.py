@@ -31,13 +31,14 @@ from .encoding import (
 )
 from .program import AFTER, BEFORE, EACH, DType, Port, Shape, Step
 
-_VALUE_BYTES = 1 << 13  # a few such values stay in the first-level cache
+_VALUE_BYTES = 1 << 14  # two or three such values stay in the first-level cache
 _INPUT_BYTES = 1 << 15
 _MOST_VALUE_BYTES = 1 << 17  # and these in the second
 _ACROSS_BYTES = 256  # of rows side by side, which pay for starting a loop
 _CACHED_BYTES = 1 << 18  # a smaller array needs no prefetching
 _LONG_VECTORS = 4
 _FEWEST_BLOCKS = 8
+_MOVES = ("view", "reshape", "cast")
 _ADDS, _STRONG = 1, 2
 _BFLOAT16 = 256  # NumPy numbers other libraries' dtypes from here
 
@@ -157,15 +158,24 @@ class Assembly:
 
     def _choose_rows(self, live: Sequence[int], grid: Shape) -> None:
         """Choose the rows of a block, and the length from which an axis takes the lanes."""
-        steps = [self._steps[index] for index in live if self._steps[index].op != "view"]
-        each = [step for step in steps if step.stage == EACH]
+        steps: list[Step] = []
+        each: list[Step] = []
+        shared: set[int] = set()  # by a block's rows, though not by all blocks
+        for index in live:
+            step = self._steps[index]
+            lacks = step.op == "input" and not self._held[index][0].strides[0]
+            if lacks or (step.op in _MOVES and step.args[0] in shared):
+                shared.add(index)
+            if step.op not in ("view", "reshape"):
+                steps.append(step)
+                each += [step] * (step.stage == EACH and index not in shared)
         widest = max(map(_bytes, each), default=1)
         made = max([_bytes(step) for step in each if step.op != "input"], default=1)
         item = min([step.dtype.itemsize for step in each if step.dtype.char in "fd"], default=8)
         lanes = self.vector_bytes // item
         self._long = lanes * (_LONG_VECTORS if 2 * lanes * widest <= _MOST_VALUE_BYTES else 1)
         shapes = {(step.stage, step.shape) for step in steps if math.prod(step.shape) > 1}
-        if len(shapes) == 1 and all(step.shape == each[0].shape for step in each):
+        if len(shapes) == 1 and len({step.shape for step in each}) == 1:
             self._long = 2  # nothing tells the axes apart, so their loops will join
         inputs = [(self._steps[i], self._held[i][0]) for i in live if i in self._held]
         read = [held for step, held in inputs if _bytes(step) == widest > 8]
@@ -251,9 +261,10 @@ class Assembly:
         return self._rearranged(index, _in_memory_order(copies[0], lane))
 
     def _rearranged(self, index: int, order: Sequence[int]) -> Held:
-        step = self._steps[index]
-        held = self._new(step, order)
-        self._copy(held, self._fetch(index), self._sizes(step.shape, step.stage), step.stage)
+        step, source = self._steps[index], self._fetch(index)
+        sizes = self._sizes(step.shape, step.stage if source.strides[0] else BEFORE)
+        held = self._new(step, order, sizes=sizes)
+        self._copy(held, source, sizes, step.stage)
         self._held.setdefault(index, []).append(held)
         return held
 
@@ -294,8 +305,9 @@ class Assembly:
 
     def _emit_cast(self, index: int, step: Step) -> None:
         source = self._fetch(step.args[0])
-        held = self._new(step, _in_memory_order(source), index)
-        self._copy(held, source, self._sizes(step.shape, step.stage), step.stage)
+        sizes = self._sizes(step.shape, step.stage if source.strides[0] else BEFORE)
+        held = self._new(step, _in_memory_order(source), index if sizes[0] > 1 else None, sizes)
+        self._copy(held, source, sizes, step.stage)
         self._held[index] = [held]
 
     def _emit_reshape(self, index: int, step: Step) -> None:

@@ -18,7 +18,7 @@ from ..node.expr import CONSTANT, Expr
 from ..numpy import ARANGE, ARRAY
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-MOST_SHARED = 1 << 17  # entries of a product's smallest matrix; wider ones are left to BLAS
+MOST_SHARED = 1 << 18  # entries of a product's smallest matrix; wider ones are left to BLAS
 VIEW, ELEMENTWISE, OTHER, KERNEL = range(4)
 
 
@@ -216,7 +216,8 @@ def _matmul(node: Expr) -> Form | None:
             )
         return apply(name, *factors).sum([inner])
 
-    return Form(KERNEL, _dims([of_a, of_b], [result], ()), formula)
+    # Even alone it runs in blocks, since BLAS's threads would go on spinning beside ours.
+    return Form(OTHER, _dims([of_a, of_b], [result], ()), formula)
 
 
 def _counts_along(x: Expr) -> int | None:
@@ -233,6 +234,7 @@ def _counts_along(x: Expr) -> int | None:
 def _selection(x: Expr, arrays: Sequence[Expr], index: Any) -> Any:
     """For an index that leaves all axes whole but one, return the number of axes selected, the
     selected axis for each of `x` (None for that one), and the position and axes of its array."""
+    index = index[index[0] is Ellipsis : len(index) - (index[-1] is Ellipsis)]
     places = [i for i, entry in enumerate(index) if entry == ARRAY]
     if any(entry not in (ARRAY, Slice()) for entry in index) or np.ptp(places) >= len(places):
         return None

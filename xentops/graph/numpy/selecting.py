@@ -50,7 +50,7 @@ def diagonal(a: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
         ..., max(-offset, 0) or None :, max(offset, 0) or None :
     ]
     positions = arange(minimum(*corner.shape[-2:]))
-    return corner[..., positions, positions]
+    return corner[(slice(None),) * (a.ndim - 2) + (positions, positions)]
 
 
 @handles(np.diag)
