@@ -1,11 +1,13 @@
 """A traced function gives what the plain one gives, or raises and says what to write."""
 
 import collections
+import contextvars
 import dataclasses
 import functools
 import math
 import numbers
 import random
+import threading
 import types
 
 import numpy as np
@@ -53,6 +55,7 @@ def program(source, **names):
         "a = x.astype('f'); a -= x / 3; return a",
         "a = x + 0; a @= x; return a",
         "parts = [x + 0, x + 1]; parts[0] += parts[1]; return parts[0]",
+        "return np.transpose(a=x) + np.broadcast_to(array=x[0], shape=(2, 2))",
         "return (x == None) | (x != 'a')",
         "return x * isinstance(x, np.ndarray) + isinstance(x.sum(), float) + np.isscalar(x)",
     ],
@@ -75,6 +78,8 @@ def test_programs_that_run(source):
         "a = x + 0; b = np.einsum('ii->i', a); b += 1; return a",
         "a = np.zeros_like(x.sum()); b = a; a += x.sum(); return b",
         "a = x + 0; for row in a:\n  row /= row.sum(); return a",
+        "a = x + 0; row = a[x[0].argmax()]; row += 1; return a",
+        "a = x + 0; b = a.conj(); b += 1; return a",
         "x -= 1; return x",
         "v = x.reshape(-1); v *= 2; return v",
     ],
@@ -137,6 +142,23 @@ def test_a_write_to_an_argument_through_a_closure_is_refused():
     data = X.copy()
     with pytest.raises(TypeError, match="pass a copy"):
         xo.jit(lambda x: (x * 2, data.fill(0)))(data)
+    with pytest.raises(TypeError, match="pass a copy"):
+        xo.grad(lambda x: (x.sum(), data.fill(1))[0])(data)
+
+
+def test_a_refusal_cannot_be_swallowed():
+    def f(x):
+        try:
+            return x * float(x[1])
+        except TypeError:
+            return x
+
+    with pytest.raises(TypeError, match="needs a value"):
+        xo.jit(f)(X)
+
+
+def test_comparisons_of_numbers_count_under_grad():
+    assert xo.value_and_grad(lambda x: x * ((x > 0) + (x > 1)))(5.0) == (10, 2)
 
 
 NUMBER_USES = [
@@ -323,6 +345,46 @@ def test_what_jit_does_not_trace_again_for():
     assert count == 2
 
 
+def test_attributes_that_appear_later():
+    model = Network()
+
+    def f(x):
+        if not hasattr(model, "w"):
+            model.w = np.ones(3)
+        return x * model.w * getattr(model, "k", 1)
+
+    jitted = xo.jit(f)
+    for change in "pass", "pass", "model.w += 1", "model.k = 5":
+        exec(change)
+        assert_same(jitted(X), f(X))
+
+
+def test_only_the_items_that_are_read_are_watched():
+    table = {"rate": 2, "data": np.zeros(3), "other": 0}
+    jitted, traces = counting(lambda x: x * table["rate"] + xo.lazy(table["data"]))
+    for i in range(4):
+        table["rate"], table["other"], table["data"][0] = i // 2, i, i
+        assert_same(jitted(X), X * (i // 2) + table["data"])
+    assert len(traces) == 2
+
+
+def test_state_that_cannot_be_seen():
+    local, variable = threading.local(), contextvars.ContextVar("variable")
+    for f in lambda x: x * local.k, lambda x: x * variable.get():
+        jitted = xo.jit(f)
+        for local.k in 1, 2:
+            variable.set(local.k)
+            assert_same(jitted(X), X * local.k)
+
+
+def test_shuffled_labels_are_refused_when_traced():
+    jitted = xo.jit(xo.cross_entropy)
+    assert_same(jitted(pd.DataFrame(A), pd.Series([0, 1])), xo.cross_entropy(A, [0, 1]))
+    for run in jitted, xo.grad(xo.cross_entropy):
+        with pytest.raises(ValueError, match="different order"):
+            run(pd.DataFrame(A), pd.Series([0, 1], [1, 0]))
+
+
 def test_state_that_the_function_advances():
     def make():
         state, totals, numbers = types.SimpleNamespace(t=0), np.zeros(1), iter(range(9))
@@ -349,6 +411,7 @@ def test_no_draw_is_frozen():
         lambda x: x + np.random.default_rng().normal(),
         lambda x: x + random.random(),
         lambda x: x + stats.norm.rvs(),
+        lambda x: x + stats.qmc.LatinHypercube(1).random()[0],
     ]:
         jitted = xo.jit(f)
         assert len({jitted(X)[0] for _ in range(3)}) == 3

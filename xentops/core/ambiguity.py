@@ -1,7 +1,7 @@
 """Refuse arguments that have two readings, and say how to ask for each."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -10,7 +10,11 @@ from .arrays import is_from
 from .specs import Dims
 
 
-def has_vector_bias(names: Sequence[str], inputs: Sequence[Any]) -> bool:
+def may_be_ambiguous(names: Sequence[str], given: Sequence[Any], inputs: Sequence[Any]) -> bool:
+    """Tell whether a call has labelled arrays, or a vector as its bias."""
+    for x in given:
+        if hasattr(type(x), "loc") or (hasattr(type(x), "container") and x.container):
+            return True
     return "bias" in names and getattr(inputs[names.index("bias")], "ndim", 0) == 1
 
 
@@ -32,7 +36,7 @@ def check_readings(
             counted = sys.modules["pandas"].RangeIndex(len(index))
             axes.insert(0, ("the classes", place, None, counted))
     for (a, place, dim, index), (b, other_place, other_dim, other) in combinations(axes, 2):
-        if place == other_place and _is_shuffled(index, other):
+        if place == other_place and _ask(_is_shuffled, index, other):
             raise ValueError(
                 f"{a} and {b} have the same index in a different order; to pair them by label, "
                 f"reindex {b} first, and to pair them by position, pass {b}.to_numpy()"
@@ -60,9 +64,17 @@ def _check_vector(name: str, vector: Shape, shape: Shape, dims: Dims) -> None:
 
 def _axis_labels(value: Any) -> list[tuple[Any, Any]]:
     """Return each axis' name and index, either of which may be None."""
+    if is_from("xentops", value, "Expr"):  # what stands for a pandas object
+        return [(None, index) for index in (value.container and value.container.axes) or ()]
     if is_from("xarray", value, "DataArray"):
         return [(dim, value.indexes.get(dim)) for dim in value.dims]
     return [(None, i) for i in value.axes] if is_from("pandas", value, "NDFrame") else []
+
+
+def _ask(question: Callable[[Any, Any], bool], a: Any, b: Any) -> bool:
+    """The labels of an argument of `jit` are asked, so that it can ask again on later calls."""
+    asked = [x for x in (a, b) if hasattr(type(x), "answer")]
+    return asked[0].answer(question, a, b) if asked else question(a, b)
 
 
 def _is_shuffled(a: Any, b: Any) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..runtime.takeover import Backend, backend_of
 from ..shape import Check, is_symbolic, pending_checks
-from .ambiguity import check_readings, has_vector_bias
+from .ambiguity import check_readings, may_be_ambiguous
 from .arrays import as_array
 from .intake import accept_inputs, naming, ready_backend
 from .signature import Signatures, recall, remember
@@ -140,9 +140,7 @@ class Op(Signatures):
                 checks = zip(self.options.items(), options, strict=True)
                 remember(key, params := {name: check(name, x) for (name, check), x in checks})
             inputs = accept_inputs(self.input_names, given, self.required, self.takes_logits)
-            if has_vector_bias(self.input_names, inputs) or any(
-                hasattr(type(x), "loc") for x in given
-            ):
+            if may_be_ambiguous(self.input_names, given, inputs):
                 fixed = {**params, "scale": 1.0} if "scale" in params else params  # it may be lazy
                 check_readings(self.input_names, given, inputs, self.dims(*inputs, **fixed))
         if (key := self.call_key(given, options)) is not None:
@@ -154,7 +152,7 @@ class Op(Signatures):
         # `grad` makes the same lazy calls on every run.
         backend = ready_backend(tuple(map(type, given)), self.required)
         params = recall(self.call_key((), options)) if backend and out is None else None
-        if backend and params is not None and not has_vector_bias(self.input_names, given):
+        if backend and params is not None and not may_be_ambiguous(self.input_names, given, given):
             return backend.run(self, given, params)
         inputs, params = self.convert(given, options)
         if self.finish:

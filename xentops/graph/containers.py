@@ -102,7 +102,7 @@ def call(name: str, apply: Callable[..., Any], args: Sequence[Any], kwargs: dict
             *[pair for own in labels for pair in zip(own[::-1], axes[::-1], strict=False)]
         )
         first = next(c for c in containers if c and c.axes is axes)
-    elif name in ("matmul", "dot"):
+    elif name == "matmul":
         result = apply(*args, **kwargs)
         a, b = (
             c.axes if c and c.axes else [None] * np.ndim(x)
@@ -116,7 +116,11 @@ def call(name: str, apply: Callable[..., Any], args: Sequence[Any], kwargs: dict
             raise _refusal(f"{name} of a DataFrame without an axis is not NumPy's")
         result = _SKIPPING_NAN[name](*args, **kwargs)
         axes = (first.axes[1 - axis % 2],) if result.ndim else ()
-    elif containers[0] and name != "where" and (hasattr(first.kind, name) or name == "reduce"):
+    elif (
+        containers[0]
+        and name not in ("where", "dot")
+        and (hasattr(first.kind, name) or name == "reduce")
+    ):
         raise _refusal(f"{name.replace('index', 'indexing')} means something else to pandas")
     else:
         return apply(*args, **kwargs)  # NumPy reads the object as an array

@@ -39,6 +39,7 @@ class Tracer:
     """Carries out NumPy's calls on lazy values. `Trace` does so for a user's function."""
 
     has_numbers = False
+    refusal = ""  # why the user's code could not have a value
     repeatable = True  # running the function again would give the same graph
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -149,6 +150,18 @@ def _operators(ufunc: np.ufunc) -> tuple[_Method, ...]:
     return method, lambda right, left: method(left, right), in_place
 
 
+def _refusal(message: str, depth: int) -> TypeError:
+    """Return an error, and note it if it goes to the user's code. Libraries try things out."""
+    code, tracer = sys._getframe(depth).f_code, tracing.get()
+    if (
+        tracer not in (None, _DIRECT)
+        and not is_library_code(code)
+        and "-packages" not in code.co_filename
+    ):
+        tracer.refusal = message
+    return TypeError(message)
+
+
 def unsupported(name: str) -> TypeError:
     """Return the error for a piece of NumPy that lazy values do not take."""
     return TypeError(f"{name} is not supported on lazy values; wrap it with xentops.custom_op")
@@ -237,16 +250,24 @@ class ArrayMethods:
     var, std, cumsum = _method(np.var), _method(np.std), _method(np.cumsum)
     max, min, any, all = _method(np.max), _method(np.min), _method(np.any), _method(np.all)
     argmax, argmin, argsort = _method(np.argmax), _method(np.argmin), _method(np.argsort)
-    round, cumprod, conj = _method(np.round), _method(np.cumprod), _operator(np.conjugate)
+    round, cumprod = _method(np.round), _method(np.cumprod)
     real = property(lambda self: dispatch(np.real, (self,), {}))
     ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     swapaxes, take, repeat = _method(np.swapaxes), _method(np.take), _method(np.repeat)
     diagonal, trace = _method(np.diagonal), _method(np.trace)
-    dot, clip, copy, astype = _method(np.dot), _method(np.clip), _method(np.copy), _method("astype")
+    clip, copy, astype = _method(np.clip), _method(np.copy), _method("astype")
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
         """Return the same elements in another shape."""
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
+
+    def dot(self, b: Any) -> Any:
+        """Return the dot product."""
+        return self @ b if self.container else dispatch(np.dot, (self, b), {})
+
+    def conj(self) -> Any:
+        """Return the complex conjugate, which for a real array is that array."""
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     def flatten(self, order: str = "C") -> Any:
         """Return a copy with one axis."""
@@ -290,7 +311,7 @@ class ArrayMethods:
 
     def _value(self, caller: str, advice: str) -> Any:
         if tracing.get():
-            raise TypeError(f"{caller} needs a value, but this one is being traced; {advice}")
+            raise _refusal(f"{caller} needs a value, but this one is being traced; {advice}", 3)
         return self.eval()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -319,9 +340,10 @@ class ArrayMethods:
         return int(self._value("int()", "use .astype(int)"))
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
+        raise _refusal(
             "bool() of a lazy value is not known yet; choose with np.where. "
-            "If this is np.arange of a named size, pass like= any lazy value"
+            "If this is np.arange of a named size, pass like= any lazy value",
+            2,
         )
 
     def __index__(self) -> NoReturn:

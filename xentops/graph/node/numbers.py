@@ -139,6 +139,7 @@ class Number:
 
     __slots__ = ("_position", "_tape")
     __pandas_priority__ = 5000
+    answer = staticmethod(answer)
 
     def __init__(self, tape: Tape, position: int) -> None:
         self._tape, self._position = tape, position

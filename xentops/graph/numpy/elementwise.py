@@ -79,7 +79,7 @@ def _operand(value: Any) -> Any:
 def _promotion_type(operand: Any) -> Any:
     if type(operand) is not Expr:
         return type(operand)
-    return _PYTHON_TYPES[operand.dtype.kind] if operand.weak else operand.dtype
+    return _PYTHON_TYPES.get(operand.dtype.kind, operand.dtype) if operand.weak else operand.dtype
 
 
 @handles("ufunc")
@@ -104,13 +104,16 @@ def _apply_operator(ufunc: np.ufunc, values: Sequence[Any]) -> Expr:
     if True not in weak:
         return defer(op, values, {})
     operands = list(map(_operand, values))
-    dtypes = _loop_dtypes(ufunc, *map(_promotion_type, operands))
+    kinds = list(map(_promotion_type, operands))
+    if False not in weak and ufunc in (np.add, np.subtract, np.negative):
+        kinds = [int if kind == np.bool_ else kind for kind in kinds]  # Python's bools count
+    dtypes = _loop_dtypes(ufunc, *kinds)
     for i, operand in enumerate(operands):
         # An integer that the other side's dtype cannot hold still compares exactly.
         if weak[i] and not (ufunc in _COMPARISONS and dtypes[i].kind in "iu"):
             operands[i] = astype(operand, dtypes[i])
     node = defer(op, operands, {})
-    node.weak = False not in weak and node.dtype.kind in _PYTHON_TYPES
+    node.weak = False not in weak
     return node
 
 

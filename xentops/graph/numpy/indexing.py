@@ -235,10 +235,6 @@ def _prepare_scatter_add(x: Any, y: Any, *arrays: Any, index: Index) -> Callable
     return scatter_add
 
 
-def _scatter_add(*arrays: Array, index: Index, out: Any = None) -> Any:
-    return _prepare_scatter_add(*arrays, index=index)(*arrays, out=out)
-
-
 def _scatter_set(x: Array, y: Array, *arrays: Array, index: Index, out: Any = None) -> Array:
     out = x.copy() if out is None else out
     out[_numpy_key(index, arrays)] = y

@@ -14,8 +14,8 @@ from ...runtime import takeover  # by module, so that cloudpickle does not meet 
 from .. import trees
 from ..autodiff import checked_gradients
 from ..node.expr import PLACEHOLDER, Expr, as_expr, check_current, holds_lazy, variable
-from ..node.face import call_traced
 from ..node.origins import NOWHERE
+from ..node.snapshots import SMALL_BYTES
 from ..plans import ARGUMENT_OF
 from ..structure import Structure
 from .traces import Trace, as_argument, check_callable, check_containers
@@ -98,7 +98,13 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
             if i % count not in outlines:
                 outlines[i % count] = outline = trees.flatten(args[i], leaves)
                 traced[i] = trees.unflatten(outline, stand_in)
-        cost = call_traced(f, traced, kwargs, outer if type(outer) is Trace else Trace(False))
+        # The plan reads the arguments afterwards. A large one is not worth a copy to be sure.
+        seen = [
+            (x, x.tobytes()) for x in leaves if type(x) is np.ndarray and x.nbytes <= SMALL_BYTES
+        ]
+        cost = (outer if type(outer) is Trace else Trace(False)).run(f, traced, kwargs)
+        if any(x.tobytes() != before for x, before in seen):
+            raise TypeError(f"{caller}: f writes to its argument through another name; pass a copy")
         for i, outline in outlines.items():
             if not isinstance(outline[0], str):
                 check_containers(traced[i], outline, wrt)

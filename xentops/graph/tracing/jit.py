@@ -15,7 +15,6 @@ from ...runtime import takeover  # by module, so that cloudpickle does not meet 
 from .. import containers, trees
 from ..caches import PlanCache
 from ..node.expr import PLACEHOLDER, Expr, as_expr, check_current, holds_lazy, is_weak
-from ..node.face import call_traced
 from ..node.numbers import NUMBER_TYPES, Number, Tape, tied
 from ..plans import ARGUMENT_OF, make_plan
 from ..structure import Structure
@@ -87,7 +86,7 @@ def _run(
 
     args, kwargs = passed = trees.unflatten(outline, stand_in)
     try:
-        outputs, results = call_traced(_flat_results, (f, args, kwargs), {}, tracer)
+        outputs, results = tracer.run(_flat_results, (f, args, kwargs), {})
     finally:
         place = watch.take_back_lazy_values()
     if place:

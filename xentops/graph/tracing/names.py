@@ -7,7 +7,7 @@ import enum
 import re
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Use(enum.IntEnum):
@@ -15,12 +15,14 @@ class Use(enum.IntEnum):
 
     WRITTEN = 1  # nothing: it is only assigned, counted up or appended to
     HELD = 2  # which object it is: it goes straight to `lazy`
-    READ = 3
+    KEYED = 3  # some items: it is only indexed with constants
+    READ = 4
 
 
 class Names(NamedTuple):
     variables: dict[str, Use]  # global and closed-over
     attributes: dict[str, Use]
+    keys: dict[tuple[str, Any], Use]  # by the name that is indexed, and the constant
     imports: frozenset[str]
 
 
@@ -37,7 +39,7 @@ _LETTERS = {
 }
 _IGNORED = {"COPY", "SWAP", "PUSH_NULL", "PRECALL", "EXTENDED_ARG"}
 _COUNTED_UP = re.compile(r"[va](?=(cs)?c\+[VAS])")
-_ONLY_ARGUMENT = re.compile(r"[vl]a*(?=\()")
+_ONLY_ARGUMENT = re.compile(r"[vl]a*(cs)?(?=\()")
 
 
 @lru_cache(maxsize=1024)
@@ -49,12 +51,18 @@ def names_in(code: CodeType) -> Names:
         for step in steps
     )
     uses = {i: Use.READ if c.islower() else Use.WRITTEN for i, c in enumerate(text) if c in "vaVA"}
-    for i in list(uses):
+    keys: dict[tuple[str, Any], Use] = {}
+    starts = [i + 1 for i in uses if steps[i].argval == "lazy"]
+    held = {m.end() - 1 for start in starts if (m := _ONLY_ARGUMENT.match(text, start))}
+    for i in [i for i in uses if text[i].islower()]:
         appended = text[i + 1] == "a" and steps[i + 1].argval in ("append", "extend", "add")
         if appended or _COUNTED_UP.match(text, i):
             uses[i] = Use.WRITTEN
-        elif steps[i].argval == "lazy" and (argument := _ONLY_ARGUMENT.match(text, i + 1)):
-            uses.update({j: Use.HELD for j in [argument.end() - 1] if j in uses})
+        elif i in held:
+            uses[i] = Use.HELD
+        elif text.startswith("cs", i + 1):
+            uses[i], key = Use.KEYED, (steps[i].argval, steps[i + 1].argval)
+            merge(keys, {key: Use.HELD if i + 2 in held else Use.READ})
 
     variables: dict[str, Use] = {}
     attributes: dict[str, Use] = {}
@@ -66,11 +74,12 @@ def names_in(code: CodeType) -> Names:
             inner = names_in(constant)
             merge(variables, inner.variables)
             merge(attributes, inner.attributes)
+            merge(keys, inner.keys)
             imports |= inner.imports
-    return Names(variables, attributes, frozenset(imports))
+    return Names(variables, attributes, keys, frozenset(imports))
 
 
-def merge(uses: dict[str, Use], more: dict[str, Use]) -> None:
+def merge(uses: dict[Any, Use], more: dict[Any, Use]) -> None:
     """Keep each name's deepest use."""
     for name, use in more.items():
         uses[name] = max(use, uses.get(name, use))

@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import containers, trees
 from ..node.expr import Expr, check_current, is_weak, variable
-from ..node.face import HANDLERS, Memory, Tracer
+from ..node.face import HANDLERS, Memory, Tracer, call_traced
 from ..node.numbers import TAKE_OPERANDS, as_operand, tied
 from ..node.origins import next_serial
 
@@ -27,6 +27,7 @@ _VIEWS = {
 }
 # Their 0-d results are arrays, which can be written to, and not scalars.
 _NEVER_SCALARS = {"where", "copy", "zeros", "ones", "full", "empty"}
+_ARRAY_KEYWORDS = "a", "x", "m", "arr", "ary", "array", "val", "v"
 _PLAIN = {np.ndarray, int, float, bool, tuple, list, slice, str, type, type(None)}
 
 
@@ -48,6 +49,8 @@ class Trace(Tracer):
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         handler, name = HANDLERS[function], getattr(function, "__name__", function)
+        if not args:  # the array came by keyword
+            args = [kwargs.pop(key) for key in _ARRAY_KEYWORDS if key in kwargs][:1]
         if self.has_numbers and function not in TAKE_OPERANDS and name not in ("index", "outer"):
             args, kwargs = [*args[:1], *tied(args[1:])], tied(kwargs)
         start = next_serial()
@@ -71,10 +74,11 @@ class Trace(Tracer):
         """Give a result the memory that it has in NumPy."""
         if name == "index":
             key = args[1] if type(args[1]) is tuple else args[1:]
-            copies = any(type(i) is Expr or isinstance(i, (np.ndarray, list, tuple)) for i in key)
+            copies = any(type(i) in (list, tuple) or getattr(i, "ndim", 0) for i in key)
             views = not copies and bool(result.ndim or any(i is ... for i in key))
         else:
             views = name in _VIEWS or (name == "einsum" and len(args) == 2)
+            views |= name == "diff" and result is args[0]
             views |= kwargs.get("copy", True) is False and (name != "astype" or result is args[0])
         base = result
         while views and base is not None and not any(base is x for x in args):
@@ -88,6 +92,13 @@ class Trace(Tracer):
             result = variable(result)
         is_array = not result.shape and name.removesuffix("_like") in _NEVER_SCALARS
         result.memory = Memory() if is_array else None
+        return result
+
+    def run(self, f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Call `f`. If it catches a refusal, it goes another way than the plain function."""
+        result = call_traced(f, args, kwargs, self)
+        if self.refusal:
+            raise TypeError(self.refusal)
         return result
 
     def overwrite(self, target: Expr) -> None:
