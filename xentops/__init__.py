@@ -6,8 +6,10 @@ from importlib import import_module as _import_module
 from typing import Any as _Any
 
 from . import interop, special  # interop registers the backends
+from .ops.chains import chain_argmax, chain_logsumexp, chain_marginals
 from .ops.entropy import entropy
 from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
+from .ops.log_products import logmatmulexp
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.sampling.bernoulli import bernoulli

@@ -13,6 +13,8 @@ import numpy as np
 import xentops as xo
 import xentops.special
 
+from .chains import chain_logsumexp
+
 MODELS = {}
 
 
@@ -292,6 +294,32 @@ def sinkhorn(xp, sp, data, n, m, d):
         return (xp.exp((f[:, None] + g - cost) / epsilon) * cost).mean()
 
     return loss, data.normal(n, d), data.normal(m, d) + 1
+
+
+@model("float64", batch=(2, 1, 30), steps=(10, 500, 5000), k=(3, 2, 20))
+def gaussian_hmm(xp, sp, data, batch, steps, k):
+    def loss(params, x):
+        initial, transitions, means, log_variances = params
+        distances = (x[..., None] - means) ** 2 * xp.exp(-log_variances)
+        emissions = -0.5 * (distances + log_variances + LOG_2PI)
+        scores = emissions, sp.log_softmax(transitions, axis=1), sp.log_softmax(initial)
+        return -chain_logsumexp(xp, *scores).sum() / x.size
+
+    params = data.normal(k), data.normal(k, k), 2 * data.normal(k), 0.3 * data.normal(k)
+    return loss, params, 2 * data.normal(batch, steps)
+
+
+@model("float32", batch=(2, 32, 512), steps=(5, 15, 60), d=(4, 16, 128), k=(3, 5, 40))
+def linear_chain_crf(xp, sp, data, batch, steps, d, k):
+    def loss(params, x, tags):
+        w, transitions, initial = params
+        emissions = x @ w
+        own = xp.take_along_axis(emissions, tags[..., None], 2).sum() + initial[tags[:, 0]].sum()
+        own += transitions[tags[:, :-1], tags[:, 1:]].sum()
+        return (chain_logsumexp(xp, emissions, transitions, initial).sum() - own) / batch
+
+    params = data.weights(d, k), data.normal(k, k), data.normal(k)
+    return loss, params, data.normal(batch, steps, d), data.labels(k, batch, steps)
 
 
 class Models:

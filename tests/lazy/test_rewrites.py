@@ -116,6 +116,11 @@ CASES = {
         "np.log(np.exp(x).max(1)); np.log((2 / np.exp(x)).sum(1)); np.log(np.exp(x) @ abs(t))"
         "; np.log((np.exp(x) + 1).sum())",
     ),
+    "fuse_logmatmulexp": ("np.log(np.exp(x) @ abs(t))", "np.log(abs(x) @ abs(t))"),
+    "logsumexp_as_product": (
+        "lse(np.tile(x, (6, 6))[..., None] + np.tile(t, (6, 6)))",
+        "lse(x[..., None] + t)",
+    ),
     "fuse_log_softmax": (
         "logp(x); lse(x, 0) - x; x - xo.logsumexp(x)",
         "x - xo.logsumexp(x, 1); x - lse(t); x - xo.logsumexp(x, scale=2.0)"

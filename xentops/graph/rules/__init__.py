@@ -1,5 +1,15 @@
 """The rewrite rules. Importing a module registers its rules, which are tried in that order."""
 
-from . import algebra, entropy, linear, logistic, loss, merging, products, softmax
+from . import algebra, entropy, linear, log_products, logistic, loss, merging, products, softmax
 
-__all__ = ["algebra", "entropy", "linear", "logistic", "loss", "merging", "products", "softmax"]
+__all__ = [
+    "algebra",
+    "entropy",
+    "linear",
+    "log_products",
+    "logistic",
+    "loss",
+    "merging",
+    "products",
+    "softmax",
+]

@@ -1,13 +1,14 @@
-"""One kernel call for a result and what its gradients need: of a loss, and of a max pool."""
+"""One kernel call for a result and what its gradients need: of a loss, a chain or a max pool."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from ...ops.chains.derivatives import GRADIENTS, SCORES
 from ...ops.strong import times
 from ...ops.windows.pooling import MAX_POOL
-from ..node.expr import Expr, defer
+from ..node.expr import Expr, defer, results
 from ..node.origins import inheriting
 from ..numpy.layout import reshape
 from ..rewriting import Fired, transform
@@ -17,7 +18,7 @@ from ..walk import topological
 def merge_calls(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
     """Join calls that no rule can, since they lie in different parts of the graph."""
     nodes = topological(outputs)
-    joined = _merge_losses(nodes, log)
+    joined = _merge_losses(nodes, log) | _merge_chains(nodes, log)
     # The call that a pool's pullback added has the pool's origin, which both keep when rebuilt.
     indexed = {x.origin for x in nodes if x.op is MAX_POOL and x.params["return_indices"]}
 
@@ -29,6 +30,27 @@ def merge_calls(outputs: Sequence[Expr], log: list[Fired]) -> list[Expr]:
     if not (joined or indexed):
         return list(outputs)
     return transform(outputs, lambda op: [merge_pools] * (op is MAX_POOL), log, replaced=joined)
+
+
+def _merge_chains(nodes: Sequence[Expr], log: list[Fired]) -> dict[Expr, tuple[Expr, ...]]:
+    """Take a chain's scores from the call for its gradients, unless that waits for any scores."""
+    scores: dict[Hashable, Expr] = {}
+    waiting: set[Expr] = set()
+    calls = []
+    for node in nodes:
+        if node.op is SCORES:
+            scores[*map(id, node.inputs)] = node
+        if node.op is SCORES or not waiting.isdisjoint(node.inputs):
+            waiting.add(node)
+        elif node.op is GRADIENTS:
+            calls.append(node)
+    replaced: dict[Expr, tuple[Expr, ...]] = {}
+    for call in calls:
+        found = scores.get((*map(id, call.inputs[:-1]),))
+        if found is not None and found.spec == call.spec[:1]:
+            replaced[found] = results(call)[:1]
+            log.append(Fired("merge_chains", found.origin))
+    return replaced
 
 
 def _merge_losses(nodes: Sequence[Expr], log: list[Fired]) -> dict[Expr, tuple[Expr, ...]]:
