@@ -179,7 +179,7 @@ class Assembly:
             self._long = 2  # nothing tells the axes apart, so their loops will join
         inputs = [(self._steps[i], self._held[i][0]) for i in live if i in self._held]
         read = [held for step, held in inputs if _bytes(step) == widest > 8]
-        if any(x.strides[0] == x.dtype.itemsize for x in read):
+        if in_columns := any(x.strides[0] == x.dtype.itemsize for x in read):
             self._long = 1 << 62  # the rows lie side by side already
         many_rows = (
             any(1 < max(step.shape, default=1) < self._long for step in each)
@@ -188,6 +188,10 @@ class Assembly:
         rows = min(_VALUE_BYTES // made, _INPUT_BYTES // widest)
         if many_rows:
             rows = max(rows, min(_ACROSS_BYTES // item, _MOST_VALUE_BYTES // widest))
+        # Few rows would waste the cache lines of columns, or the passes over a large shared value.
+        if in_columns or any(_bytes(step) > _MOST_VALUE_BYTES for step in steps):
+            wanted = _ACROSS_BYTES // item // (1 if in_columns else 2)
+            rows = max(rows, min(wanted, 3 * _MOST_VALUE_BYTES // widest))
         rows = max(min(rows, -(-math.prod(grid) // _FEWEST_BLOCKS)), 1)
         unit = max([n for n in (1, 4, lanes, 2 * lanes, 4 * lanes) if n <= rows])
         self.rows = min(rows // unit * unit, grid[-1])
