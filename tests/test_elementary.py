@@ -6,7 +6,8 @@ import mpmath as mp
 import numpy as np
 import pytest
 from scipy import special
-from xentops._runtime import KERNELS
+
+from xentops.runtime.settings import KERNELS
 
 # name: (in mpmath, in NumPy or SciPy)
 REFERENCES = {
