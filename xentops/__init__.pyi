@@ -24,6 +24,10 @@ __version__: str
 class _Dask(Protocol):
     def __dask_graph__(self) -> Any: ...
 
+class _Sparse(Protocol):
+    def tocsr(self) -> Any: ...
+
+_Features = ArrayLike | _Sparse
 _Lazy = TypeVar("_Lazy", bound=Expr | _Dask)
 
 class _Logits(TypedDict, total=False):
@@ -203,28 +207,28 @@ def cross_entropy_and_grad(logits: ArrayLike, labels: ArrayLike, *, wrt: Sequenc
 def linear_cross_entropy(x: _Lazy, w: ArrayLike, labels: ArrayLike, *,
     return_argmax: Literal[False] = ..., **options: Unpack[_Loss]) -> _Lazy: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: _Lazy, labels: ArrayLike, *,
+def linear_cross_entropy(x: _Features, w: _Lazy, labels: ArrayLike, *,
     return_argmax: Literal[False] = ..., **options: Unpack[_Loss]) -> _Lazy: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, labels: _Lazy, *,
+def linear_cross_entropy(x: _Features, w: ArrayLike, labels: _Lazy, *,
     return_argmax: Literal[False] = ..., **options: Unpack[_Loss]) -> _Lazy: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     return_argmax: Literal[False] = ..., **options: Unpack[_Loss]) -> Array: ...
 @overload
 def linear_cross_entropy(x: _Lazy, w: ArrayLike, labels: ArrayLike, *, return_argmax: Literal[True],
     **options: Unpack[_Loss]) -> tuple[_Lazy, _Lazy]: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: _Lazy, labels: ArrayLike, *, return_argmax: Literal[True],
+def linear_cross_entropy(x: _Features, w: _Lazy, labels: ArrayLike, *, return_argmax: Literal[True],
     **options: Unpack[_Loss]) -> tuple[_Lazy, _Lazy]: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, labels: _Lazy, *, return_argmax: Literal[True],
+def linear_cross_entropy(x: _Features, w: ArrayLike, labels: _Lazy, *, return_argmax: Literal[True],
     **options: Unpack[_Loss]) -> tuple[_Lazy, _Lazy]: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     return_argmax: Literal[True], **options: Unpack[_Loss]) -> tuple[Array, Array]: ...
 @overload
-def linear_cross_entropy(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     return_argmax: bool = ..., **options: Unpack[_Loss]) -> Any: ...
 
 @overload
@@ -232,15 +236,15 @@ def linear_cross_entropy_and_grad(x: _Lazy, w: ArrayLike, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[False] = ...,
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...]]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: _Lazy, labels: ArrayLike, *,
+def linear_cross_entropy_and_grad(x: _Features, w: _Lazy, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[False] = ...,
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...]]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: _Lazy, *,
+def linear_cross_entropy_and_grad(x: _Features, w: ArrayLike, labels: _Lazy, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[False] = ...,
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...]]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy_and_grad(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[False] = ...,
     **options: Unpack[_LossGrad]) -> tuple[Array, tuple[Array, ...]]: ...
 @overload
@@ -248,19 +252,19 @@ def linear_cross_entropy_and_grad(x: _Lazy, w: ArrayLike, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[True],
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...], _Lazy]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: _Lazy, labels: ArrayLike, *,
+def linear_cross_entropy_and_grad(x: _Features, w: _Lazy, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[True],
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...], _Lazy]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: _Lazy, *,
+def linear_cross_entropy_and_grad(x: _Features, w: ArrayLike, labels: _Lazy, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[True],
     **options: Unpack[_LossGrad]) -> tuple[_Lazy, tuple[_Lazy, ...], _Lazy]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy_and_grad(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     wrt: tuple[str, ...] = ..., return_argmax: Literal[True],
     **options: Unpack[_LossGrad]) -> tuple[Array, tuple[Array, ...], Array]: ...
 @overload
-def linear_cross_entropy_and_grad(x: ArrayLike, w: ArrayLike, labels: ArrayLike, *,
+def linear_cross_entropy_and_grad(x: _Features, w: ArrayLike, labels: ArrayLike, *,
     wrt: Sequence[str] = ..., return_argmax: bool = ...,
     **options: Unpack[_LossGrad]) -> tuple[Any, ...]: ...
 

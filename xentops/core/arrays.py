@@ -67,6 +67,11 @@ def is_dask(value: object) -> bool:
     return is_from("dask", value, "Array") or is_from("dask_array", value, "Array")
 
 
+def is_sparse(value: object) -> bool:
+    """Recognise SciPy's sparse arrays and matrices."""
+    return is_from("scipy", value, "sparray", "spmatrix")
+
+
 def _filling(name: str, method: str) -> str:
     """Suggest how to fill gaps. A label of 0 would put their rows in the first class."""
     return (

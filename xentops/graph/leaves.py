@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ..core.arrays import Array, as_array
+from ..core.arrays import Array, as_array, is_sparse
 from ..core.op import Op, plain
 from ..core.specs import Spec, array_spec
+from ..ops.sparse import pack
 from ..runtime.takeover import tracing
 from ..shape import Shape, ShapeError, as_shape, size_name, substitute
 from .node.expr import LAZY, PLACEHOLDER, Expr, as_expr, defer, holds_lazy
 from .node.numbers import Number
 from .numpy.elementwise import astype
+from .numpy.sparse import READ_SPARSE, LazySparse
 
 
 def lazy(array: ArrayLike) -> Expr:
@@ -33,11 +35,16 @@ def lazy(array: ArrayLike) -> Expr:
         return astype(array, as_expr(array).dtype)
     if tracing.get() and holds_lazy([array]):
         return as_expr(array)
+    if type(array) is LazySparse:
+        return array  # type: ignore[return-value]
+    box = np.empty((), object)
+    if is_sparse(array):
+        box.fill(array)
+        return LazySparse(READ_SPARSE(lazy(box), dtype=pack(array).dtype))  # type: ignore[return-value]
     held = as_array("array", array)
     is_lasting = np.isscalar(array) or np.may_share_memory(held, as_array("array", array))
     if (is_lasting or isinstance(array, np.ndarray)) and not hasattr(array, "to_numpy"):
         return Expr(LAZY, (), {"array": held}, array_spec(held))
-    box = np.empty((), object)
     box[()] = array
     shape, dtype = array_spec(held)
     return defer(_READ, [lazy(box)], {"shape": shape, "dtype": dtype})

@@ -17,12 +17,15 @@ from ..shape import Symbolic
 from .containers import has_own_arithmetic
 from .node.expr import Expr
 from .node.numbers import Number
+from .numpy.sparse import is_any_sparse
 
 # A hashable description of a tree. Plain tuples, since `jit` builds one on every call:
 # (ARRAY, shape, dtype), (NUMBER, type, None), (FOREIGN, type, None), (LAZY, None, None),
-# (STATIC, type, value), or (a container's type, its keys or None, its children).
+# (SPARSE, shape, dtype), (STATIC, type, value), or (a container's type, its keys or None, its
+# children).
 Outline: TypeAlias = tuple[Any, Any, Any]
 ARRAY, NUMBER, FOREIGN, LAZY, STATIC = "array", "number", "foreign", "lazy", "static"
+SPARSE = "sparse"
 
 # What a trace may depend on by value. Other objects could change behind a cached plan.
 _STATIC_TYPES = (
@@ -39,7 +42,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
     if kind is ndarray:
         leaves.append(tree)
         return ARRAY, tree.shape, tree.dtype
-    if kind is tuple or isinstance(tree, (tuple, list, dict)):
+    if kind is tuple or (isinstance(tree, (tuple, list, dict)) and not is_any_sparse(tree)):
         keys = tuple(tree) if kind is not tuple and isinstance(tree, dict) else None
         children = []
         for child in tree if keys is None else tree.values():
@@ -57,6 +60,9 @@ def flatten(tree: Any, leaves: list[Any]) -> Outline:
         return (NUMBER, tree.__class__, None) if kind is Number else (LAZY, None, None)
     if isinstance(tree, _STATIC_TYPES + FUNCTION_TYPES):
         return STATIC, kind, weakref.ref(tree) if kind in FUNCTION_TYPES else tree
+    if is_any_sparse(tree):
+        leaves.append(tree)
+        return SPARSE, tree.shape, tree.dtype
     if has_own_arithmetic(tree):
         leaves.append(tree)
         return FOREIGN, kind, None

@@ -100,6 +100,10 @@ def newer(module: Any, name: str) -> Any:
     return getattr(module, name, name)
 
 
+def _is_scipy_sparse(frame: Any) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("scipy.sparse._")
+
+
 def _method(function: Any) -> _Method:
     return lambda *args, **kwargs: dispatch(function, args, kwargs)
 
@@ -185,7 +189,7 @@ class ArrayMethods:
         frame: Any = sys._getframe(1)
         while frame.f_code.co_name in ("__instancecheck__", "isscalar"):
             frame = frame.f_back
-        if not tracing.get() or is_library_code(frame.f_code):
+        if not tracing.get() or is_library_code(frame.f_code) or _is_scipy_sparse(frame):
             return type(self)
         if self.container or self.shape or self.memory:
             return self.container.kind if self.container else np.ndarray
@@ -315,13 +319,15 @@ class ArrayMethods:
         return self.eval()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        if _is_scipy_sparse(frame := sys._getframe(1)) and "mul_dispatch" in frame.f_code.co_name:
+            return np.array(None)  # only for such an operand does SciPy leave `@` to us
         advice = (
             "whichever fits:\n"
             "- drop np.asarray or np.array, and join a list of lazy values with np.stack\n"
             "- take SciPy's softmax and logsumexp from xentops.special\n"
             "- for a NumPy array a, write xentops.lazy(a)[index] and a @ x\n"
             "- for a pandas object, use its to_numpy()\n"
-            "- wrap other code, such as a sparse product, with xentops.custom_op"
+            "- wrap other code with xentops.custom_op"
         )
         return np.asarray(self._value("conversion to a NumPy array", advice), dtype)
 

@@ -14,6 +14,7 @@ from ...shape import ShapeError, broadcast_shapes, element_count, reduce_shape, 
 from ..node.expr import Expr, as_expr, defer
 from ..node.face import handles
 from .layout import TRANSPOSE, one_axis, reshape, transpose
+from .sparse import is_any_sparse, sparse_product
 
 # `dot` starts sooner than `matmul`, but clears its result first, which shows above this size.
 _SMALL_PRODUCT = 4096
@@ -86,6 +87,8 @@ MATMUL = Op("matmul", ("a", "b"), prepared(_infer_matmul, _prepare_matmul), _mat
 @handles(np.matmul)
 def matmul(a: Any, b: Any) -> Expr:
     """Multiply stacks of matrices, broadcasting the stacks."""
+    if type(a) is not type(b) and (is_any_sparse(a) or is_any_sparse(b)):
+        return sparse_product(a, b)
     return defer(MATMUL, (a, b), {})
 
 

@@ -78,6 +78,10 @@ def _differentiated(caller: str, f: _Function, argnums: int | Sequence[int]) -> 
 
         def stand_in(outline: trees.Outline) -> Expr:
             given = x = leaves[len(wrt)]
+            if outline[0] == trees.SPARSE:
+                raise TypeError(
+                    f"{caller}: a sparse matrix has no gradient; leave it out of argnums"
+                )
             if type(x) is not np.ndarray:
                 x = as_expr(x) if nested else as_array("argument", x)
             x = leaves[len(wrt)] = x.astype(np.float64) if x.dtype.kind in "biu" else x

@@ -11,11 +11,13 @@ import numpy as np
 from numpy import ndarray
 
 from ...core.specs import array_spec
+from ...ops.sparse import pack
 from ...runtime import takeover  # by module, so that cloudpickle does not meet its ContextVar
 from .. import containers, trees
 from ..caches import PlanCache
 from ..node.expr import PLACEHOLDER, Expr, as_expr, check_current, holds_lazy, is_weak
 from ..node.numbers import NUMBER_TYPES, Number, Tape, tied
+from ..numpy.sparse import LazySparse
 from ..plans import ARGUMENT_OF, make_plan
 from ..structure import Structure
 from .traces import Trace, as_argument, check_callable, check_containers
@@ -77,6 +79,8 @@ def _run(
             x, tracer.has_numbers = tied(handle) if isinstance(x, tied_types) else handle, True
         elif own[0] == trees.ARRAY:
             x = as_argument(tape.parameter(handle), x)
+        elif own[0] == trees.SPARSE:
+            x = LazySparse(tape.parameter(tape.compute(pack, handle)))
         elif own[0] == trees.FOREIGN and tied_types is object:
             tracer.repeatable = False  # it does its own arithmetic, on every call
         elif own[0] == trees.FOREIGN:
@@ -152,7 +156,7 @@ def jit(f: _Function) -> _Function:
                 plans.discard(key, plan)
                 outdated = True
                 break
-        if holds_lazy(leaves):
+        if holds_lazy(leaves) or LazySparse in map(type, leaves):
             return f(*args, **kwargs)
         return _plan_and_run(trace(f, args, kwargs), plans, key, outdated)
 

@@ -12,6 +12,7 @@ from ...core.dtypes import DType
 from ...core.specs import Spec
 from ...ops.linear.op import LINEAR_CROSS_ENTROPY
 from ...ops.loss.op import CROSS_ENTROPY
+from ...ops.sparse import is_box
 from . import losses
 from .grid import Grid, Operand, chunk_limit
 
@@ -32,6 +33,8 @@ def _w_gradient(dz: Array, x: Array) -> Array:
 
 def run_loss(op: Any, inputs: Sequence[Any], params: dict[str, Any]) -> tuple[Any, ...]:
     """Pass the logits through Dask in chunks, or else run as any other loss."""
+    if is_box(inputs[0]):
+        raise TypeError(f"{op.title(params)}: x is sparse, so compute the Dask arguments first")
     if not (
         op is LINEAR_CROSS_ENTROPY and is_dask(inputs[1]) and math.prod(inputs[1].numblocks) > 1
     ):

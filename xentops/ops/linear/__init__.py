@@ -3,10 +3,25 @@
 from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from ...core.arrays import is_sparse
+from ...core.intake import naming
 from ...core.losses import group_gradients
+from ...runtime.takeover import backend_of
+from ..sparse import pack
 from .op import LINEAR_CROSS_ENTROPY
+
+_BOTH = ("x", "w")
+
+
+def _sparse_box(function: str, x: Any, *others: Any) -> Any:
+    """Return the box for a sparse x, or None. Lazy code must not see later changes to it."""
+    if not is_sparse(x):
+        return getattr(x, "sparse_box", None)
+    with naming(function):  # as a scalar, since `call` tells arrays' dtypes apart only by kind
+        return pack(x, np.copy if backend_of(*others) else np.asarray)[()]
 
 
 def linear_cross_entropy(
@@ -33,7 +48,7 @@ def linear_cross_entropy(
 
     Parameters
     ----------
-    x : array_like, shape (..., D)
+    x : array_like, shape (..., D), or a SciPy sparse matrix
         The features of each row.
     w : array_like, shape (C, D)
         One row of weights per class. Pass a (D, C) matrix as ``w.T``, which costs nothing. Half
@@ -58,8 +73,10 @@ def linear_cross_entropy(
     >>> np.exp(-xo.linear_cross_entropy(x, w, [0, 1], reduction="none"))
     array([0.5 , 0.75])
     """
+    others = w, labels, sample_weight, class_weight, bias, where, None
+    box = None if type(x) is np.ndarray else _sparse_box("linear_cross_entropy", x, scale, *others)
     results = LINEAR_CROSS_ENTROPY.call(
-        (x, w, labels, sample_weight, class_weight, bias, where, None),
+        (x if box is None else box, *others),
         (
             -1,
             reduction,
@@ -80,7 +97,7 @@ def linear_cross_entropy_and_grad(
     w: ArrayLike,
     labels: ArrayLike,
     *,
-    wrt: str | Sequence[str] = ("x", "w"),
+    wrt: str | Sequence[str] = _BOTH,
     upstream: ArrayLike | None = None,
     reduction: str = "mean",
     sample_weight: ArrayLike | None = None,
@@ -99,7 +116,7 @@ def linear_cross_entropy_and_grad(
     Parameters
     ----------
     wrt : {"x", "w", "bias", "sample_weight"}, or a tuple of them
-        What to differentiate by.
+        What to differentiate by. A sparse `x` has no gradient: by default, None takes its place.
     upstream : array_like, optional
         The gradients are those of ``sum(upstream * loss)``. A scalar, or for the reduction "none"
         an array shaped like a `sample_weight`.
@@ -121,8 +138,12 @@ def linear_cross_entropy_and_grad(
     array([[ 0.5,  1. ],
            [-0.5, -1. ]])
     """
-    results = LINEAR_CROSS_ENTROPY.call(
-        (x, w, labels, sample_weight, class_weight, bias, where, upstream),
-        (-1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax, wrt),
-    )
-    return group_gradients(results, wrt)
+    others = w, labels, sample_weight, class_weight, bias, where, upstream
+    options = -1, reduction, label_smoothing, ignore_index, scale, softcap, z_loss, return_argmax
+    function = "linear_cross_entropy_and_grad"
+    if type(x) is not np.ndarray and (box := _sparse_box(function, x, scale, *others)) is not None:
+        x = box
+        if wrt is _BOTH:
+            loss, dw, *argmax = LINEAR_CROSS_ENTROPY.call((x, *others), (*options, "w"))
+            return loss, (None, dw), *argmax
+    return group_gradients(LINEAR_CROSS_ENTROPY.call((x, *others), (*options, wrt)), wrt)

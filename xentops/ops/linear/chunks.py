@@ -7,6 +7,7 @@ adds to all of its gradient, so chunks are as tall as BLAS needs to hide that, m
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,11 +38,14 @@ Gradients = dict[str, Array]
 class ChunkedRun:
     """One call. `per_row` holds the arrays that `rows.run` fills, zeroed, in the row shape."""
 
+    make_products: Any = Products
+    gathers = True  # the rows that count, where that pays
+
     def __init__(
         self,
         wrt: dict[str, Spec],
         rows: LabelledRows,
-        x: Array,
+        x: Any,
         w: Array,
         bias: Array | None,
         where: Array | None,
@@ -50,10 +54,9 @@ class ChunkedRun:
         self.call, self.rows, self.x, self.bias, self.where = rows.call, rows, x, bias, where
         self.per_row = [array if array is None else array[..., None] for array in per_row]
         self.dtype = dtype = rows.call.loss_dtype
-        self.products = Products(w, dtype)
-        self.trained, self.scored = split_rows(
-            rows, bool(wrt.keys() - {"sample_weight"}), "sample_weight" in wrt
-        )
+        self.products = self.make_products(w, dtype)
+        backward = bool(wrt.keys() - {"sample_weight"})
+        self.trained, self.scored = split_rows(rows, backward, "sample_weight" in wrt, self.gathers)
         self.dx = self.dw = self.dbias = None
         if "x" in wrt:
             allocate = np.empty if isinstance(self.trained, range) else np.zeros
@@ -68,10 +71,18 @@ class ChunkedRun:
 
     def _height(self) -> int:
         """Return the most rows in a chunk."""
-        x, call, itemsize = self.x, self.call, self.dtype.itemsize
-        features = x.shape[-1]
+        classes, features, itemsize = self.call.classes, self.x.shape[-1], self.dtype.itemsize
+        if len(self.trained):
+            wanted = max(CACHED_BYTES // ((classes + features + 1) * itemsize), TALL)
+        else:  # x is read once, and a narrow w is cheap to read again
+            wanted = max(CACHED_BYTES // ((classes + 1) * itemsize), min(features + 64, TALL))
         # At worst a row of x is gathered and converted, and one of its gradient summed.
-        held = (call.classes + 1) * itemsize + features * (x.itemsize + 3 * itemsize)
+        return min(self._room(features * (self.x.itemsize + 3 * itemsize)), wanted)
+
+    def _room(self, held: int) -> int:
+        """Return how many rows fit in memory, if each holds these bytes of x."""
+        call, itemsize = self.call, self.dtype.itemsize
+        held += (call.classes + 1) * itemsize
         for array in (self.rows.labels if call.dense else None, self.bias, self.where):
             if array is not None and not is_shared(array):
                 held += array.shape[-1] * array.itemsize
@@ -79,11 +90,7 @@ class ChunkedRun:
             held += call.classes * (itemsize + 2 * self.dbias.itemsize)
         room = CHUNK_BYTES - (self.dw.spare if self.dw else 0)
         room -= 0 if self.dbias is None else call.classes * itemsize  # a chunk's sum
-        if len(self.trained):
-            wanted = max(CACHED_BYTES // ((call.classes + features + 1) * itemsize), TALL)
-        else:  # x is read once, and a narrow w is cheap to read again
-            wanted = max(CACHED_BYTES // ((call.classes + 1) * itemsize), min(features + 64, TALL))
-        return max(min(room // held, wanted), 1)
+        return max(room // held, 1)
 
     def run(self) -> tuple[float, Gradients]:
         """Return the reduced loss, and the gradients but the one for the sample weights."""
@@ -106,7 +113,7 @@ class ChunkedRun:
             gradients["bias"] = self.dbias.astype(self.call.dtype, copy=False)
         return loss, gradients
 
-    def _inputs(self, chunk: Chunk) -> Array:
+    def _inputs(self, chunk: Chunk) -> Any:
         x = chunk.matrix(self.x)
         if suits_blas(x, self.dtype):
             return x
@@ -114,10 +121,10 @@ class ChunkedRun:
 
     def _score(self, chunk: Chunk, x: Array, *, backward: bool) -> tuple[float, Array]:
         """Return the chunk's share of the loss, and if `backward` the gradient for z."""
-        dz = self.logits[: len(x)]
+        dz = self.logits[: x.shape[0]]
         self.products.logits(x, dz)
         logits = chunk.with_rank(dz)
-        outputs = [a if a is None else np.empty((len(x), 1), a.dtype) for a in self.per_row]
+        outputs = [a if a is None else np.empty((len(dz), 1), a.dtype) for a in self.per_row]
         loss = self.rows.select(chunk.operand).run(
             logits,
             chunk.operand(self.bias),
@@ -139,8 +146,7 @@ class ChunkedRun:
             share, dz = self._score(chunk, x, backward=True)
             loss += share
             if panel:
-                classes, features, total = panel
-                self.products.add_w_gradient(dz[:, classes], x[:, features], total, first=i == 0)
+                self.products.add_w_gradient(dz, x, panel, first=i == 0)
             if first_pass and self.dbias is not None:
                 chunk.add(self.dbias, dz)
             if first_pass and self.dx is not None:

@@ -18,9 +18,11 @@ from ..loss.calls import OPTIONS, CrossEntropyCall
 from ..loss.labels import check_binary
 from ..loss.op import CROSS_ENTROPY, bind_loss, weigh
 from ..loss.rows import LabelledRows
+from ..sparse import SPARSE_MATMUL, is_box, matrix_spec
 from .chunks import ChunkedRun
 from .products import is_spoiled, w_product
 from .rows import GATHER_COST
+from .sparse import SparseRun
 
 INPUTS = ("x", "w", *CROSS_ENTROPY.input_names[1:])
 GRADIENTS = ("x", "w", "bias", "sample_weight")
@@ -32,6 +34,7 @@ with np.errstate(all="ignore"):
 
 def _logits(x: Any, w: Any) -> Spec:
     """Return what ``x @ w.T`` would be."""
+    x = matrix_spec(x)
     dtypes = result_dtype("x", x.dtype), result_dtype("w", w.dtype)
     if not x.shape:
         raise ShapeError("x has shape (); it must be (..., features)")
@@ -51,6 +54,9 @@ def _logits(x: Any, w: Any) -> Spec:
 
 def _bind(x: Spec, w: Spec, *others: Any, wrt: tuple[str, ...], **options: Any) -> Binding:
     function, logits = LINEAR_CROSS_ENTROPY.title({"wrt": wrt}), _logits(x, w)
+    is_sparse, x = is_box(x), matrix_spec(x)
+    if is_sparse and "x" in wrt:
+        raise TypeError("x is sparse, and has no gradient; leave 'x' out of wrt")
     inner = tuple(dict.fromkeys("logits" if name in ("x", "w") else name for name in wrt))
     call = CrossEntropyCall(function, (logits, *others), inner, **options)
     gradients: Any = dict(zip(inner, call.results[1:], strict=False))
@@ -70,22 +76,22 @@ def _bind(x: Spec, w: Spec, *others: Any, wrt: tuple[str, ...], **options: Any) 
     values = sum(sizes) if all(type(size) is int and size for size in sizes) else math.inf
     # For many classes, skipping rows is soon worth a closer look.
     most = SMALL // 16 if values <= SMALL and cancels and call.classes > GATHER_COST else SMALL
-    run = partial(_in_chunks, call, gradients, wrt)
-    if values <= most and x.dtype == w.dtype == call.loss_dtype:
+    run = partial(_in_chunks, SparseRun if is_sparse else ChunkedRun, call, gradients, wrt)
+    if not is_sparse and values <= most and x.dtype == w.dtype == call.loss_dtype:
         loss = bind_loss(function, logits, *others, wrt=inner, **options)[1]
         run = partial(_whole, loss, inner, wrt, values <= TINY, cancels, run)
     return results, lambda *inputs: _QUIET.copy().run(run, *inputs)
 
 
 def _in_chunks(
-    call: CrossEntropyCall, specs: dict[str, Spec], wrt: tuple[str, ...], *inputs: Any
+    kind: type[ChunkedRun], call: CrossEntropyCall, specs: dict[str, Spec], wrt: Any, *inputs: Any
 ) -> Any:
     x, w, labels, *_, bias, where, _ = inputs
     if call.may_be_binary:
         check_binary(call.function, labels)
     rows = LabelledRows(call, dict(zip(INPUTS, inputs, strict=True)))
     outputs = rows.outputs(np.zeros)
-    return rows.results(*ChunkedRun(specs, rows, x, w, bias, where, outputs).run(), outputs, wrt)
+    return rows.results(*kind(specs, rows, x, w, bias, where, outputs).run(), outputs, wrt)
 
 
 def _whole(
@@ -127,13 +133,15 @@ def _whole(
 
 def _unfused_loss(x: Any, w: Any, *others: Any, **options: Any) -> Any:
     dtype = compute_dtype(result_dtype("x", _logits(x, w).dtype))
-    return CROSS_ENTROPY(x.astype(dtype) @ w.astype(dtype).T, *others, None, **options, wrt=())[0]
+    w = w.astype(dtype).T
+    z = SPARSE_MATMUL(x, w, strong=False) if is_box(x) else x.astype(dtype) @ w
+    return CROSS_ENTROPY(z, *others, None, **options, wrt=())[0]
 
 
 def _layout(inputs: Sequence[Any], results: Any, wrt: Any, **_: Any) -> Dims:
-    named, ndim = dict(zip(INPUTS, inputs, strict=True)), inputs[0].ndim
+    named, ndim = dict(zip(INPUTS, inputs, strict=True)), matrix_spec(inputs[0]).ndim
     core = ndim - 1, ndim  # the classes, then the features
-    x = *range(ndim - 1), ndim
+    x = () if is_box(inputs[0]) else (*range(ndim - 1), ndim)
     return loss_dims(named, results, ndim, core, wrt, x=x, w=core, class_weight=core[:1])
 
 

@@ -99,8 +99,9 @@ class Products:
             if not is_spoiled(out):
                 break
 
-    def add_w_gradient(self, dz: Array, x: Array, total: Array, *, first: bool) -> None:
-        """total += dz.T @ x, or total = dz.T @ x the first time."""
+    def add_w_gradient(self, dz: Array, x: Array, panel: Panel, *, first: bool) -> None:
+        """Add its part of dz.T @ x to a panel, or put it there the first time."""
+        dz, x, total = dz[:, panel.classes], x[:, panel.features], panel.total
         for classes in [slice(0, None)] if first else self._cuts(len(total)):
             own = total[classes]
             product = own if first else shaped_like(self.scratch, own)

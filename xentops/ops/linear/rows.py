@@ -38,7 +38,9 @@ def _needs(rows: LabelledRows, plain_losses: bool) -> tuple[Any, Any]:
     return weighted & (rows.loss_factors() != 0), scored
 
 
-def split_rows(rows: LabelledRows, backward: bool, plain_losses: bool) -> list[RowSet]:
+def split_rows(
+    rows: LabelledRows, backward: bool, plain_losses: bool, gathers: bool
+) -> list[RowSet]:
     """Return the rows to multiply forwards and backwards, and those to multiply only forwards.
 
     The kernel gives weightless rows zeros in any case, so they stay in unless leaving them out
@@ -47,7 +49,7 @@ def split_rows(rows: LabelledRows, backward: bool, plain_losses: bool) -> list[R
     call = rows.call
     count = math.prod(call.row_shape)
     sets: list[RowSet] = [range(count), range(0)] if backward else [range(0), range(count)]
-    if call.classes <= GATHER_COST:
+    if call.classes <= GATHER_COST or not gathers:
         return sets
     trained, scored = (
         np.broadcast_to(need, call.kept_shape) for need in _needs(rows, plain_losses)
