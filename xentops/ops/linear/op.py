@@ -20,6 +20,7 @@ from ..loss.op import CROSS_ENTROPY, bind_loss, weigh
 from ..loss.rows import LabelledRows
 from ..sparse import SPARSE_MATMUL, is_box, matrix_spec
 from .chunks import ChunkedRun
+from .narrow import is_narrow, run_narrow
 from .products import is_spoiled, w_product
 from .rows import GATHER_COST
 from .sparse import SparseRun
@@ -76,20 +77,23 @@ def _bind(x: Spec, w: Spec, *others: Any, wrt: tuple[str, ...], **options: Any) 
     values = sum(sizes) if all(type(size) is int and size for size in sizes) else math.inf
     # For many classes, skipping rows is soon worth a closer look.
     most = SMALL // 16 if values <= SMALL and cancels and call.classes > GATHER_COST else SMALL
-    run = partial(_in_chunks, SparseRun if is_sparse else ChunkedRun, call, gradients, wrt)
-    if not is_sparse and values <= most and x.dtype == w.dtype == call.loss_dtype:
+    narrow = not is_sparse and values < math.inf and is_narrow(call, x, w, *others[3:5])
+    run = partial(_by_rows, SparseRun if is_sparse else ChunkedRun, narrow, call, gradients, wrt)
+    if not (is_sparse or narrow) and values <= most and x.dtype == w.dtype == call.loss_dtype:
         loss = bind_loss(function, logits, *others, wrt=inner, **options)[1]
         run = partial(_whole, loss, inner, wrt, values <= TINY, cancels, run)
     return results, lambda *inputs: _QUIET.copy().run(run, *inputs)
 
 
-def _in_chunks(
-    kind: type[ChunkedRun], call: CrossEntropyCall, specs: dict[str, Spec], wrt: Any, *inputs: Any
+def _by_rows(
+    kind: Any, narrow: bool, call: CrossEntropyCall, specs: dict[str, Spec], wrt: Any, *inputs: Any
 ) -> Any:
     x, w, labels, *_, bias, where, _ = inputs
     if call.may_be_binary:
         check_binary(call.function, labels)
     rows = LabelledRows(call, dict(zip(INPUTS, inputs, strict=True)))
+    if narrow and (found := run_narrow(specs, rows, x, w, bias, where)):
+        return rows.results(*found, wrt)
     outputs = rows.outputs(np.zeros)
     return rows.results(*kind(specs, rows, x, w, bias, where, outputs).run(), outputs, wrt)
 
