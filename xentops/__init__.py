@@ -12,6 +12,8 @@ from .ops.linear import linear_cross_entropy, linear_cross_entropy_and_grad
 from .ops.log_products import logmatmulexp
 from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
+from .ops.loss.binary import binary_cross_entropy, binary_cross_entropy_and_grad
+from .ops.loss.divergence import kl_divergence, kl_divergence_and_grad
 from .ops.sampling.bernoulli import bernoulli
 from .ops.sampling.categorical import categorical
 from .ops.sampling.dropout import dropout, dropout_grad

@@ -60,6 +60,26 @@ class _AxisLoss(_Loss, total=False):
 class _AxisLossGrad(_AxisLoss, _LossGrad, total=False):
     out: Array | None
 
+class _Binary(_Logits, total=False):
+    reduction: str
+    sample_weight: ArrayLike | None
+    pos_weight: ArrayLike | None
+    label_smoothing: float
+
+class _Divergence(TypedDict, total=False):
+    axis: int
+    reduction: str
+    sample_weight: ArrayLike | None
+    scale: SupportsFloat
+    where: ArrayLike | None
+
+class _Grad(TypedDict, total=False):
+    upstream: ArrayLike | None
+    out: Array | None
+
+class _BinaryGrad(_Binary, _Grad): ...
+class _DivergenceGrad(_Divergence, _Grad): ...
+
 class _Average(TypedDict, total=False):
     ceil_mode: bool
     count_include_pad: bool
@@ -202,6 +222,52 @@ def cross_entropy_and_grad(logits: ArrayLike, labels: ArrayLike, *, wrt: str = .
 @overload
 def cross_entropy_and_grad(logits: ArrayLike, labels: ArrayLike, *, wrt: Sequence[str] = ...,
     return_argmax: bool = ..., **options: Unpack[_AxisLossGrad]) -> tuple[Any, ...]: ...
+
+@overload
+def binary_cross_entropy(logits: _Lazy, labels: ArrayLike,
+    **options: Unpack[_Binary]) -> _Lazy: ...
+@overload
+def binary_cross_entropy(logits: ArrayLike, labels: _Lazy,
+    **options: Unpack[_Binary]) -> _Lazy: ...
+@overload
+def binary_cross_entropy(logits: ArrayLike, labels: ArrayLike,
+    **options: Unpack[_Binary]) -> Array: ...
+
+@overload
+def binary_cross_entropy_and_grad(logits: _Lazy, labels: ArrayLike, *, wrt: str = ...,
+    **options: Unpack[_BinaryGrad]) -> tuple[_Lazy, _Lazy]: ...
+@overload
+def binary_cross_entropy_and_grad(logits: ArrayLike, labels: _Lazy, *, wrt: str = ...,
+    **options: Unpack[_BinaryGrad]) -> tuple[_Lazy, _Lazy]: ...
+@overload
+def binary_cross_entropy_and_grad(logits: ArrayLike, labels: ArrayLike, *, wrt: str = ...,
+    **options: Unpack[_BinaryGrad]) -> tuple[Array, Array]: ...
+@overload
+def binary_cross_entropy_and_grad(logits: ArrayLike, labels: ArrayLike, *,
+    wrt: Sequence[str] = ..., **options: Unpack[_BinaryGrad]) -> tuple[Any, ...]: ...
+
+@overload
+def kl_divergence(p_logits: _Lazy, q_logits: ArrayLike,
+    **options: Unpack[_Divergence]) -> _Lazy: ...
+@overload
+def kl_divergence(p_logits: ArrayLike, q_logits: _Lazy,
+    **options: Unpack[_Divergence]) -> _Lazy: ...
+@overload
+def kl_divergence(p_logits: ArrayLike, q_logits: ArrayLike,
+    **options: Unpack[_Divergence]) -> Array: ...
+
+@overload
+def kl_divergence_and_grad(p_logits: _Lazy, q_logits: ArrayLike, *, wrt: str = ...,
+    **options: Unpack[_DivergenceGrad]) -> tuple[_Lazy, _Lazy]: ...
+@overload
+def kl_divergence_and_grad(p_logits: ArrayLike, q_logits: _Lazy, *, wrt: str = ...,
+    **options: Unpack[_DivergenceGrad]) -> tuple[_Lazy, _Lazy]: ...
+@overload
+def kl_divergence_and_grad(p_logits: ArrayLike, q_logits: ArrayLike, *, wrt: str = ...,
+    **options: Unpack[_DivergenceGrad]) -> tuple[Array, Array]: ...
+@overload
+def kl_divergence_and_grad(p_logits: ArrayLike, q_logits: ArrayLike, *,
+    wrt: Sequence[str] = ..., **options: Unpack[_DivergenceGrad]) -> tuple[Any, ...]: ...
 
 @overload
 def linear_cross_entropy(x: _Lazy, w: ArrayLike, labels: ArrayLike, *,

@@ -96,9 +96,9 @@ class LossCall:
         specs: Mapping[str, Any],
         logits: tuple[Shape, DType],
         axes: Axes,
-        reduction: str,
-        wrt: tuple[str, ...],
+        params: Mapping[str, Any],
     ) -> None:
+        reduction, wrt, self.scale = params["reduction"], params["wrt"], params["scale"]
         self.function, self.axes, self.reduction, self.wrt = function, axes, reduction, wrt
         shape, self.dtype = logits  # the dtype is that of the gradients
         self.loss_dtype, self.kernels = compute_dtype(self.dtype), kernels_for(self.dtype)
@@ -117,6 +117,13 @@ class LossCall:
             if specs[name] is None:
                 raise ValueError(f"wrt names {name!r}, but no {name} was given; pass one")
         self.results: tuple[Spec, ...] = loss, *[Spec(specs[x].shape, self.dtype) for x in wrt]
+        # The gradient for the bias is then a sum of that for the logits.
+        self.sums_bias = {"bias", "logits"} <= {*wrt} and self.scale == 1
+        self.sums_bias &= self.dtype == self.loss_dtype
+        # Known now for a reduced loss without weights or upstream, if the masses are 1.
+        self.even_divisor = None
+        if reduction != "none" and specs["sample_weight"] is upstream is None:
+            self.even_divisor = 1 if reduction == "sum" else math.prod(self.row_shape)
 
     @cached_property
     def row_outputs(self) -> list[Spec | None]:
@@ -139,7 +146,7 @@ class LossCall:
         """Return values per row as the kernel reads them. They broadcast to the logits."""
         if values is None:
             return None
-        values = values.astype(FLOAT64, copy=False) if self.axes else values
+        values = values.astype(FLOAT64, copy=False)
         if values.ndim == len(self.kept_shape):
             return values
         if values.size == 1:
@@ -177,6 +184,13 @@ class Rows:
         total = np.empty((1,) * first.ndim)
         kernels_for(FLOAT64).row_sums(first, second, total, (1 << first.ndim) - 1)
         return total.item() * (math.prod(shape) // first.size)
+
+    def moderate_weights(self) -> tuple[Any, float]:
+        """Return the weights and the divisor, in a range that float32 holds too."""
+        size = abs(self.divisor) if self.call.reduction == "mean" else 1
+        if self.weights is not None and (0 < size < 1e-9 or 1e15 < size < math.inf):
+            return self.weights / np.float64(self.divisor), 1.0
+        return self.weights, self.divisor
 
     def divisor_slope(self, name: str) -> Any:
         """Return the derivative of a mean's divisor by an input, or None if it has none."""

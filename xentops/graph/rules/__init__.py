@@ -2,6 +2,8 @@
 
 from . import algebra, entropy, linear, log_products, logistic, loss, merging, products, softmax
 
+from . import binary, divergence, probabilities  # isort: skip
+
 __all__ = [
     "algebra",
     "entropy",
@@ -13,3 +15,4 @@ __all__ = [
     "products",
     "softmax",
 ]
+__all__ += ["binary", "divergence", "probabilities"]

@@ -76,7 +76,7 @@ def fuse_sigmoid(node: Expr) -> Any:
     return None if getattr(above, "op", None) is EXP else above * sigmoid(-exponent(e))
 
 
-def _taken_from_one(log: Expr) -> Expr | None:
+def taken_from_one(log: Expr) -> Expr | None:
     """Return p if `log` is log(1 - p) or log1p(-p)."""
     (x,) = log.inputs
     if log.op is LOG1P:
@@ -87,7 +87,7 @@ def _taken_from_one(log: Expr) -> Expr | None:
 @rewrite(LOG, LOG1P, stage="stabilize")
 def log_of_sigmoid(node: Expr) -> Any:
     """log(sigmoid(x)) -> -softplus(-x), and log(1 - sigmoid(x)) -> -softplus(x)."""
-    complement = _taken_from_one(node)
+    complement = taken_from_one(node)
     p = node.inputs[0] if complement is None else complement
     from_scipy = p.op.ufunc is not None and p.op.name == "expit"
     if (p.op is not SIGMOID and not from_scipy) or (node.op is LOG1P and complement is None):
@@ -99,7 +99,7 @@ def log_of_sigmoid(node: Expr) -> Any:
 @rewrite(LOG, LOG1P, stage="stabilize")
 def fuse_log1mexp(node: Expr) -> Any:
     """log(1 - exp(x)) -> log1mexp(x), and log(exp(x) - 1) -> x + log1mexp(-x)."""
-    if (e := _taken_from_one(node)) is not None:
+    if (e := taken_from_one(node)) is not None:
         return LOG1MEXP(exponent(e)) if is_exp(e) else None
     (inner,) = node.inputs
     if node.op is LOG and inner.op is SUBTRACT and number(inner.inputs[1]) == 1:

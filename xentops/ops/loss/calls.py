@@ -58,7 +58,7 @@ class CrossEntropyCall(LossCall):
         result_dtype("labels", labels.dtype)
         (self.axis,) = (axis,) = normalize_axes(axis, len(shape))
         named, self.classes = dict(zip(INPUTS, specs, strict=True)), shape[axis]
-        super().__init__(function, named, (shape, dtype), (axis,), reduction, wrt)
+        super().__init__(function, named, (shape, dtype), (axis,), {**options, "wrt": wrt})
         self.dense = self._labels_are_dense(labels.shape, shape)
         self.may_be_binary = self.dense and may_be_binary(labels, axis)
         if self.dense and ignore_index is not None:
@@ -87,8 +87,6 @@ class CrossEntropyCall(LossCall):
         self.kernel_options = scale, smoothing, softcap or 0.0, z_loss, ignore_index
         rows = math.prod(self.row_shape)
         self.counting = rows, self.classes, ignore_index, REDUCTIONS.index(reduction)
-        # The gradient for the bias is then a sum of that for the logits.
-        self.sums_bias = {"bias", "logits"} <= {*wrt} and scale == 1 and dtype == self.loss_dtype
 
     def _labels_are_dense(self, labels: Shape, logits: Shape) -> bool:
         # A class axis of length 1 is told from a full one by its own size, which may be symbolic.

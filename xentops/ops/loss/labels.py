@@ -52,12 +52,8 @@ def check_binary(function: str, labels: Array) -> None:
 
 
 def binary_advice(function: str) -> str:
-    two_classes = (
-        "np.vstack([0 * w, w]) as w"
-        if function.startswith("linear")
-        else "np.stack([np.zeros_like(z), z], axis=-1) as the logits"
-    )
+    scores = "x @ w.T" if function.startswith("linear") else "logits"
     return (
-        "For the binary loss (binary_cross_entropy) of one score z per sample, with labels of 0 "
-        f"and 1, pass {two_classes}"
+        "For the binary loss of one score per sample, with labels of 0 and 1, call "
+        f"xo.binary_cross_entropy({scores}, labels)"
     )

@@ -1,13 +1,16 @@
 """The rows of a cross-entropy: their labels and masses, and the kernel call on them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...core.arrays import Array
+from ...core.broadcast import chunk_of, row_chunks
 from ...core.dtypes import INT64
-from ...core.losses import Rows
+from ...core.losses import Rows, times_unless_zero
+from . import gradients
 from .calls import CrossEntropyCall
 from .labels import as_indices, reject_labels
 
@@ -80,3 +83,31 @@ class LabelledRows(Rows):
         return call.kernels.cross_entropy(
             *inputs, *settings, self.factor * grad_scale, grad, losses, plain_losses, argmax
         )
+
+    @np.errstate(all="ignore")
+    def label_gradient(self, logits: Array, bias: Array | None, where: Array | None) -> Array:
+        call = self.call
+        kernels, options = call.kernels, call.options
+        # Class weights make a mean's divisor depend on the labels.
+        through_divisor = options.reduction == "mean" and self.class_weight is not None
+        offset = self.run(logits, bias, where, None, 1.0) if through_divisor else 0.0
+        gradient = kernels.new_like(logits, call.dtype)
+        for chunk in row_chunks(logits, call.axis, gradients.CHUNK):
+            part, inside = self.select(partial(chunk_of, chunk=chunk)), chunk_of(where, chunk)
+            inputs = logits[chunk], chunk_of(bias, chunk), inside, None
+            settings = call.loss_dtype, 1 << call.axis, options.scale, True, options.softcap or 0.0
+            change = kernels.softmax(*inputs, *settings)
+            if options.label_smoothing == 1:
+                change.fill(0)
+            change *= options.label_smoothing - 1
+            change -= offset
+            factors = part.loss_factors()
+            if part.weights is not None:
+                factors = times_unless_zero(part.weights, factors)
+            for factor in (factors, self.class_weight, inside):
+                if factor is not None:
+                    change *= factor.astype(call.loss_dtype)
+                    if not factor.all():
+                        np.copyto(change, 0, where=factor == 0)
+            gradient[chunk] = change
+        return gradient
