@@ -16,11 +16,11 @@ from ..numpy.layout import broadcast_to
 from ..numpy.logistic import SOFTPLUS
 from ..rewriting import rewrite
 from .expansion import ARITHMETIC, DEPTH, Terms, expand, plus, scipy_name, term
-from .logistic import log_of_sigmoid
 from .matching import either_order, is_kernel_float, is_real, number
 from .softmax import absorb_bias, absorb_scale
 
-_LOGS = {"xlogy": np.log, "xlog1py": np.log1p}
+
+_ABSOLUTE = plus(plus({}, term("max"), 2), term("z"), -1)
 
 
 def _signed(node: Expr) -> tuple[int, Expr]:
@@ -41,18 +41,7 @@ def _softplus_of(node: Expr) -> Expr | None:
     return node.inputs[0] if node.op is SOFTPLUS else None
 
 
-def _spelled_out(node: Expr) -> Expr:
-    """Write SciPy's functions of a sigmoid with softplus."""
-    if (name := scipy_name(node)) == "log_expit":
-        return -np.logaddexp(0, -node.inputs[0].astype(node.dtype))
-    if name in _LOGS and (log := log_of_sigmoid(_LOGS[name](node.inputs[1]))) is not None:
-        return node.inputs[0] * log
-    return node
-
-
 def _find_logits(node: Expr, depth: int = DEPTH) -> Expr | None:
-    if node.op not in ARITHMETIC:
-        node = _spelled_out(node)
     if node.op in ARITHMETIC:
         found = (_find_logits(x, depth - 1) for x in node.inputs if depth)
         return next((z for z in found if z is not None), None)
@@ -70,12 +59,12 @@ def _in_terms_of(z: Expr, node: Expr) -> Terms:
         if x is z:
             return term("z")
         if name in ("absolute", "fabs") and _signed(x.inputs[0])[1] is z:
-            return plus({frozenset(["max"]): 2}, term("z"), -1)
+            return _ABSOLUTE
         if (inner := _softplus_of(x)) is not None:
             sign, inner = _signed(inner)
             if inner is z:
                 return plus(plus(term("max"), term("tail")), term("z"), min(sign, 0))
-            return term("tail") if sign < 0 and "max" in next(iter(known(inner) or [()])) else None
+            return term("tail") if sign < 0 and known(inner) == _ABSOLUTE else None
         if x.op in (MAXIMUM, MINIMUM) and (inner := _beside_zero(x)) is not None:
             sign, inner = _signed(inner)
             has_z = (sign < 0) == (x.op is MAXIMUM)
@@ -88,7 +77,7 @@ def _in_terms_of(z: Expr, node: Expr) -> Terms:
                 if np.array_equal(1.0 - y.params["array"], x.params["array"]):
                     return plus(term(), term(y), -1)
             constants.append(x)
-        return None if (other := _spelled_out(x)) is x else expand(other, known)
+        return None
 
     return expand(node, known)
 

@@ -9,32 +9,24 @@ import numpy as np
 from ...ops.loss.divergence import KL_DIVERGENCE
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..node.expr import Expr, defer
-from ..numpy import DIVIDE, LOG, MULTIPLY, SUM
+from ..numpy import DIVIDE, MULTIPLY, SUM
 from ..rewriting import rewrite, used_once
-from .expansion import Terms, expand, plus, product, scipy_name, term
+from .expansion import Terms, expand, plus, scipy_name, term
 from .matching import axes_of, is_kernel_float, number
 
 
 def _terms(node: Expr, rows: dict[Any, Expr]) -> Terms:
     """Multiply out to factors (op, key), with a node in `rows` for each softmax's key."""
 
-    def factor(op: Any, x: Expr) -> Terms:
-        rows[key := (*map(id, x.inputs), *x.params.values())] = x
-        return term((op, key))
-
-    def log(x: Expr) -> Terms:
-        if x.op is DIVIDE:
-            return plus(log(x.inputs[0]), log(x.inputs[1]), -1)
-        return factor(LOG_SOFTMAX, x) if x.op is SOFTMAX else term((LOG, id(x)))
-
     def known(x: Expr) -> Terms | None:
         if x.op in (SOFTMAX, LOG_SOFTMAX):
-            return factor(x.op, x)
-        if (name := scipy_name(x)) not in ("xlogy", "rel_entr", "entr"):
-            return log(x.inputs[0]) if x.op is LOG else None
-        p, q = x.inputs[0], x.inputs[-1]
-        logs = plus(log(p) if name == "rel_entr" else {}, log(q), 1 if name == "xlogy" else -1)
-        return product(expand(p, known), logs)
+            rows[key := (*map(id, x.inputs), *x.params.values())] = x
+            return term((x.op, key))
+        name, p = scipy_name(x), x.inputs[0] if x.inputs else x
+        if name in ("xlogy", "entr") and p is x.inputs[-1] and p.op is SOFTMAX:
+            own = expand(p * defer(LOG_SOFTMAX, p.inputs, p.params), known)
+            return plus({}, own, 1 if name == "xlogy" else -1)
+        return None
 
     return expand(node, known)
 

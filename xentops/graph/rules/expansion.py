@@ -8,12 +8,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ...ops.strong import times
 from ..node.expr import Expr
 from ..numpy import ADD, MULTIPLY, NEGATIVE, SUBTRACT
 from .matching import number
 
 Terms: TypeAlias = dict[frozenset[Hashable], float]  # a coefficient for each product of factors
-ARITHMETIC = ADD, SUBTRACT, MULTIPLY, NEGATIVE
+ARITHMETIC = ADD, SUBTRACT, MULTIPLY, NEGATIVE, times
 ONE: frozenset[Hashable] = frozenset()
 DEPTH = 5  # keeps the search short on a long chain of additions
 
@@ -53,6 +54,6 @@ def expand(node: Expr, known: Callable[[Expr], Terms | None], depth: int = DEPTH
     if node.op not in ARITHMETIC or not depth or wraps or node.dtype.kind not in "fiu":
         return term(node)
     a, b = [{}, *[expand(x, known, depth - 1) for x in node.inputs]][-2:]
-    if node.op is MULTIPLY:
+    if node.op in (MULTIPLY, times):
         return product(a, b) or term(node)
     return plus(a, b, 1 if node.op is ADD else -1)

@@ -1,4 +1,4 @@
-"""Logarithms of probabilities that underflow: of long products, and of the normal distribution."""
+"""Logarithms of probabilities that underflow: of products, ratios and SciPy's functions."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from ..numpy import (
     TRANSPOSE,
     WHERE,
 )
-from ..numpy.logistic import SIGMOID
+from ..numpy.logistic import SIGMOID, softplus
 from ..numpy.reductions import PROD
 from ..rewriting import rewrite
 from .expansion import scipy_name
-from .logistic import LOG1P, taken_from_one
+from .logistic import LOG1P, log_of_sigmoid, taken_from_one
 from .matching import is_kernel_float, number
 
 _VIEWS = INDEX, RESHAPE, TRANSPOSE
@@ -48,6 +48,40 @@ def fuse_log_ndtr(node: Expr) -> Any:
 
 def _is_probability(p: Expr) -> bool:
     return p.op is SIGMOID or scipy_name(p) in ("expit", "ndtr")
+
+
+def _over_softmax(x: Expr) -> bool:
+    return x.op is DIVIDE and x.inputs[1].op is SOFTMAX and is_kernel_float(x)
+
+
+@rewrite(LOG, stage="stabilize")
+def log_of_ratio(node: Expr) -> Any:
+    """log(p / softmax(x)) -> log(p) - log_softmax(x)."""
+    if not _over_softmax(node.inputs[0]):
+        return None
+    p, q = node.inputs[0].inputs
+    return np.log(p.astype(node.dtype)) - np.log(q)
+
+
+@rewrite(stage="stabilize")
+def spell_out_logarithm(node: Expr) -> Any:
+    """xlogy(t, p) -> t * log(p) if that has a stable form, and so `xlog1py` and `rel_entr`."""
+    name = scipy_name(node)
+    if name not in ("xlogy", "xlog1py", "rel_entr", "log_expit") or not is_kernel_float(node):
+        return None
+    t, p = node.inputs[0], node.inputs[-1]
+    t = t if t.dtype == node.dtype else t.astype(node.dtype)
+    if name == "log_expit":
+        return -softplus(-t)
+    if name == "xlog1py":
+        log = log_of_sigmoid(np.log1p(p))
+    else:
+        log = np.log(p) if _over_softmax(p) else _stable_log(p)
+    if log is None or p is node.inputs[0]:  # that is an entropy, or a part of a divergence
+        return None
+    if name == "rel_entr":
+        return sys.modules["scipy.special"].xlogy(t, t) - times(t, log)
+    return times(t, log)
 
 
 def _stable_log(p: Expr, depth: int = 6) -> Any:
@@ -77,8 +111,9 @@ def _log_and_sign(node: Expr) -> tuple[Any, Any]:
         return log.astype(p.dtype).sum(axes), None
     # A factor of 0 stays out of the logarithm, which would lose its gradient.
     is_zero = p == 0
-    signs = np.where(is_zero, p, np.sign(p))
-    return np.log(abs(np.where(is_zero, 1, p))).sum(axes), signs.prod(axes)
+    sign = np.where(is_zero, p, np.sign(p)).prod(axes)
+    # The minimum changes nothing, but keeps this rule from taking that product apart in turn.
+    return np.log(abs(np.where(is_zero, 1, p))).sum(axes), np.minimum(sign, 2)
 
 
 def _as_exponential(terms: Expr, depth: int = 2) -> Any:
