@@ -77,7 +77,9 @@ def test_entries_outside_where_do_not_count(target, reduction):
     assert_allclose(np.array(grads)[:, ::2], kept[1], rtol=1e-15)
     assert not np.array(grads)[:, 1::2].any()
     masked = np.ma.array(z, mask=~where)
-    assert_array_equal(xo.binary_cross_entropy(masked, y, sample_weight=w, reduction=reduction), loss)
+    assert_array_equal(
+        xo.binary_cross_entropy(masked, y, sample_weight=w, reduction=reduction), loss
+    )
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, xo.lazy, lambda x: da.from_array(x, 2)])

@@ -19,7 +19,10 @@ def scipy_call(function, a, b, options):
     from scipy import special
 
     def binary():
-        positive, mask = b * options["pos_weight"] if "pos_weight" in options else b, options.get("where")
+        positive, mask = (
+            b * options["pos_weight"] if "pos_weight" in options else b,
+            options.get("where"),
+        )
         losses = (1 - b) * a - (positive + 1 - b) * special.log_expit(a)
         loss = losses.mean() if mask is None else losses.mean(where=mask)
         if not function.endswith("grad"):

@@ -19,7 +19,6 @@ from .expansion import ARITHMETIC, DEPTH, Terms, expand, plus, scipy_name, term
 from .matching import either_order, is_kernel_float, is_real, number
 from .softmax import absorb_bias, absorb_scale
 
-
 _ABSOLUTE = plus(plus({}, term("max"), 2), term("z"), -1)
 
 

@@ -93,7 +93,11 @@ def _stable_log(p: Expr, depth: int = 6) -> Any:
         return p.inputs[0].astype(p.dtype)
     if p.op is SOFTMAX or _is_probability(p) or is_complement:
         return np.log(p)
-    parts = {MULTIPLY: p.inputs, WHERE: p.inputs[1:], **dict.fromkeys((*_VIEWS, POWER), p.inputs[:1])}
+    parts = {
+        MULTIPLY: p.inputs,
+        WHERE: p.inputs[1:],
+        **dict.fromkeys((*_VIEWS, POWER), p.inputs[:1]),
+    }
     logs = [_stable_log(x, depth - 1) for x in parts.get(p.op, ())]
     if not logs or any(x is None for x in logs):
         return None
