@@ -32,7 +32,7 @@ def test_binary_edges(target):
     assert_allclose(grad, [0, 0, -0.9, -tiny, tiny], rtol=1e-15)
     assert np.isnan(xo.binary_cross_entropy([NAN, 0], [1, 1]))
     assert xo.binary_cross_entropy(np.zeros((0, 3)), np.zeros((0, 3))) == 0
-    assert xo.binary_cross_entropy_and_grad(0.0, True) == (np.log(2), -0.5)
+    assert_allclose(xo.binary_cross_entropy_and_grad(0.0, True), [np.log(2), -0.5], rtol=1e-15)
 
 
 @FLOATS
