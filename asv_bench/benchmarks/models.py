@@ -241,6 +241,17 @@ def mlp(xp, sp, data, n, d, hidden, classes):
     return loss, layers, data.normal(n, d), data.labels(classes, n)
 
 
+@model("float32", n=(16, 500, 8000), d=(8, 16, 128), classes=(5, 10, 1000))
+def distillation(xp, sp, data, n, d, classes):
+    def loss(params, x, teacher):
+        w, b = params
+        log_p, log_q = (sp.log_softmax(z / 2, axis=1) for z in (teacher, x @ w + b))
+        return 4 * (xp.exp(log_p) * (log_p - log_q)).sum(axis=1).mean()
+
+    params = data.weights(d, classes), data.normal(classes)
+    return loss, params, data.normal(n, d), 2 * data.normal(n, classes)
+
+
 @model("float32", batch=(2, 4, 16), length=(4, 32, 192), heads=(2, 2, 6), width=(4, 16, 48))
 def transformer_block(xp, sp, data, batch, length, heads, width):
     d = heads * width

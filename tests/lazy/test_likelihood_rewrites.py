@@ -7,7 +7,7 @@ from scipy import special
 
 import xentops as xo
 
-from .helpers import assert_gradients, assert_like_numpy, compiled, normal
+from .helpers import assert_gradients, assert_like_numpy, compiled, in_blocks_and_not, normal
 
 
 def report(f, *arrays):
@@ -179,3 +179,29 @@ def test_the_logarithm_of_the_normal_distribution():
     assert_allclose(xo.jit(lambda z: np.log(1 - special.ndtr(z)))(z), special.log_ndtr(-z))
     slope = xo.grad(lambda z: np.log(special.ndtr(z)).sum())(z)
     assert_allclose(slope, np.exp(-z * z / 2 - special.log_ndtr(z)) / np.sqrt(2 * np.pi))
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
+@pytest.mark.parametrize("with_options", [False, True])
+def test_the_binary_loss_in_blocks(reduction, with_options):
+    z, y = 20 * normal(50, 3), (normal(50, 3, seed=1) > 0).astype(float)
+    options = {"reduction": reduction}
+    if with_options:
+        options |= {"pos_weight": 1 + abs(normal(3)), "label_smoothing": 0.1, "scale": -0.5}
+        options |= {"sample_weight": abs(normal(50, 1)), "where": z < 30, "bias": normal(3)}
+
+    def f(z, y):
+        loss, grad = xo.binary_cross_entropy_and_grad(np.sinh(z / 50) * 50 + z, y, **options)
+        return loss, grad * 2
+
+    for found, wanted in zip(*in_blocks_and_not(f, z, y), strict=True):
+        assert_allclose(found, wanted, rtol=1e-12)
+    y[np.argmin(z) // 3, np.argmin(z) % 3] = 2
+    with pytest.raises(ValueError, match="labels holds 2"):
+        in_blocks_and_not(f, z, y)
+
+
+def test_a_logistic_regression_stays_in_blocks():
+    step = xo.value_and_grad(lambda w, x, y: BINARY[0](x @ w, y).mean())
+    steps = report(step, normal(8), normal(100_000, 8), normal(100_000))
+    assert steps.count("= blocks(") == 1 and "= matmul(" not in steps.split("= blocks(")[0]

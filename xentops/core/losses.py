@@ -235,18 +235,18 @@ class Rows:
         return gradient.reshape(self.given["sample_weight"].shape).astype(call.dtype)
 
 
-class BadEntry(ValueError):
-    """Takes an input's name, a position in it, and the message before and after that position."""
+def entry_error(name: str, position: Axes, before: str, after: str) -> ValueError:
+    """Make an error that keeps these arguments as its `entry`, for Dask to move the position."""
+    place = position[0] if len(position) == 1 else position
+    error = ValueError(f"{before} at position {place}; {after}")
+    vars(error)["entry"] = name, position, before, after
+    return error
 
-    def __str__(self) -> str:
-        _, position, before, after = self.args
-        return f"{before} at position {position[0] if len(position) == 1 else position}; {after}"
 
-
-def bad_entry(function: str, name: str, values: Array, bad: Array, rule: str) -> BadEntry:
+def bad_entry(function: str, name: str, values: Array, bad: Array, rule: str) -> ValueError:
     """Report the first of the `values` that is `bad`."""
     position = tuple(map(int, np.unravel_index(np.argmax(bad), bad.shape)))
-    return BadEntry(name, position, f"{function}: {name} holds {values[position]}", rule)
+    return entry_error(name, position, f"{function}: {name} holds {values[position]}", rule)
 
 
 @np.errstate(all="ignore")

@@ -139,3 +139,16 @@ def cross_entropy(
     loss = loss if weights is None else times(weights, loss)
     program.refuse(loss - loss)
     return loss, times(change, share)
+
+
+def binary_loss(
+    z: Value, labels: Value, pos_weight: Value | None, smoothing: float
+) -> tuple[Value, Value]:
+    """Return the binary loss and its gradient for `z`, each as its asymptote plus a tail."""
+    targets = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
+    is_positive, tail = z >= 0, _tail(z)
+    limit, rest, slope = is_positive - targets, apply("log1p", tail), tail / (tail + 1)
+    if pos_weight is not None:
+        mass = targets * pos_weight + (1 - targets)
+        limit, rest, slope = limit * where(is_positive, 1, pos_weight), rest * mass, slope * mass
+    return times(limit, z) + rest, limit + where(is_positive, -slope, slope)

@@ -365,16 +365,47 @@ def _cross_entropy(node: Expr) -> Form | None:
         )
         if inside:  # even if `factor` is not finite
             change = where(inside, change, 0)
-        results = [loss if options.reduction == "none" else (loss * (1 / count)).sum(whole)]
-        for name in wrt:
-            if name == "bias":
-                shape = offsets.padded(z.ndim).shape
-                results.append(change.sum([i for i, n in enumerate(shape) if n == 1]))
-            else:
-                results.append(change if options.scale == 1 else change * options.scale)
-        return results
+        return _loss_results(node, loss, change, offsets, count)
 
     return Form(KERNEL, node.op.dims(*node.inputs, **node.params), formula)
+
+
+def _loss_results(node: Expr, loss: Value, change: Value, bias: Any, count: int) -> list[Value]:
+    """Return a loss's results from each row's weighted loss, and the gradient for z."""
+    params = node.params
+    if params["reduction"] != "none":
+        loss = (loss * (1 / count)).sum(range(node.inputs[0].ndim))
+    results = [loss]
+    for name in params["wrt"]:
+        if name == "bias":
+            shape = bias.padded(node.inputs[0].ndim).shape
+            results.append(change.sum([i for i, n in enumerate(shape) if n == 1]))
+        else:
+            results.append(change if params["scale"] == 1 else change * params["scale"])
+    return results
+
+
+def _binary_loss(node: Any) -> Form | None:
+    (z, labels, weights, *_, upstream), params = node.inputs, node.params
+    count = node.op.even_rows(node.inputs, params) if params["reduction"].startswith("mean") else 1
+    is_aligned = all(x is None or x.ndim in (0, z.ndim) for x in (labels, weights, upstream))
+    if not (count and is_aligned and _is_float(z) and {"logits", "bias"} >= {*params["wrt"]}):
+        return None
+
+    def formula(x: Value, *others: Any) -> list[Value]:
+        y, weights, pos_weight, bias, inside, factor = (v and v.astype(z.dtype) for v in others)
+        if inside:
+            y, weights = where(inside, y, 0), where(inside, weights or 1, 0)
+        if params["checks_labels"]:  # the kernel will name a bad one
+            x.program.refuse((y * (1 - y) >= 0).equal(0))
+        logits = formulas.logits(x, bias, None, params["scale"])
+        loss, change = formulas.binary_loss(logits, y, pos_weight, params["label_smoothing"])
+        change = formulas.times(change, factor / count) if factor else change * (1 / count)
+        if weights:
+            loss, change = formulas.times(weights, loss), formulas.times(weights, change)
+        return _loss_results(node, loss, change, bias, count)
+
+    return Form(KERNEL, node.op.dims(*node.inputs, **params), formula)
 
 
 _FORMS: dict[str, Callable[[Expr], Form | None]] = {
@@ -384,6 +415,7 @@ _FORMS: dict[str, Callable[[Expr], Form | None]] = {
     "transpose": _transpose,
     "broadcast_to": _broadcast,
     "cross_entropy": _cross_entropy,
+    "binary_cross_entropy": _binary_loss,
     **dict.fromkeys(("sum", "max", "min", "any", "all"), _reduction),
     **dict.fromkeys(("matmul", "strong_matmul"), _matmul),
     **dict.fromkeys(("index", "at.add"), _indexed),

@@ -16,7 +16,7 @@ import numpy as np
 
 from ...core.arrays import Array, is_dask
 from ...core.dtypes import FLOAT32, FLOAT64, compute_dtype
-from ...core.losses import BadEntry, Loss, times_unless_zero
+from ...core.losses import Loss, entry_error, times_unless_zero
 from ...core.specs import Spec, array_spec
 from .grid import Grid, Operand, rechunk
 from .tasks import run_task
@@ -33,10 +33,12 @@ def _on_chunk(task: Callable[..., Any], places: dict[str, Any], *arrays: Any) ->
         specs.append(spec and Spec(tuple(sizes), spec.dtype))
     try:
         return task(specs, given)
-    except BadEntry as error:  # report its position in the whole array
-        name, position, *message = error.args
+    except ValueError as error:  # report a bad entry's position in the whole array
+        if not hasattr(error, "entry"):
+            raise
+        name, position, *message = error.entry
         starts = [bounds[dim]["start"].item() for dim in places[name][1]]
-        raise BadEntry(name, (*map(int, np.add(position, starts)),), *message) from None
+        raise entry_error(name, (*map(int, np.add(position, starts)),), *message) from None
 
 
 def _divisor(op: Loss, params: dict[str, Any], specs: Any, given: dict[str, Any]) -> float:
