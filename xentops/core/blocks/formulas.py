@@ -147,8 +147,9 @@ def binary_loss(
     """Return the binary loss and its gradient for `z`, each as its asymptote plus a tail."""
     targets = labels * (1 - smoothing) + smoothing / 2 if smoothing else labels
     is_positive, tail = z >= 0, _tail(z)
-    limit, rest, slope = is_positive - targets, apply("log1p", tail), tail / (tail + 1)
+    limit, rest = is_positive - targets, apply("log1p", tail)
+    slope = apply("sigmoid_from", -1.0, tail) * where(is_positive, -1.0, 1.0)
     if pos_weight is not None:
         mass = targets * pos_weight + (1 - targets)
         limit, rest, slope = limit * where(is_positive, 1, pos_weight), rest * mass, slope * mass
-    return times(limit, z) + rest, limit + where(is_positive, -slope, slope)
+    return times(limit, z) + rest, limit + slope
