@@ -13,8 +13,8 @@ import xentops as xo
 from xentops.ops.linear import chunks
 
 sparse = pytest.importorskip("scipy.sparse")
-KINDS = [f"{name}_array" for name in ("csr", "csc", "coo", "bsr", "dia", "lil")]
-KINDS += ["csr_matrix", "csc_matrix", "coo_matrix"]
+KINDS = [f"{name}_array" for name in ("csr", "csc", "coo", "bsr", "dia", "dok", "lil")]
+KINDS += ["csr_matrix", "csc_matrix", "coo_matrix", "dok_matrix"]
 
 
 def messy(n, d, dtype=float, most=6, index=np.int32, seed=0):

@@ -31,6 +31,7 @@ from typing import Any
 
 import numpy as np
 
+from ...core.arrays import is_sparse
 from ..node.bindings import MISSING, State, look_up, same_bits, same_items
 from ..node.expr import holds_lazy
 from ..node.snapshots import watched_copy
@@ -173,7 +174,7 @@ class Watch:
             self._pending += value.func, value.args, value.keywords
         elif isinstance(value, _DESCRIPTORS):
             self._pending += [getattr(value, name, None) for name in ("__func__", "fget", "func")]
-        elif isinstance(value, (*_COLLECTIONS, tuple, frozenset)):
+        elif isinstance(value, (*_COLLECTIONS, tuple, frozenset)) and not is_sparse(value):
             _note_items(self.state, value)
             self._pending += [*value, *value.values()] if isinstance(value, dict) else value
             self._objects += [(value, {})] * (module != "builtins")
