@@ -14,10 +14,12 @@ from .ops.logsumexp import logsumexp
 from .ops.loss import cross_entropy, cross_entropy_and_grad
 from .ops.loss.binary import binary_cross_entropy, binary_cross_entropy_and_grad
 from .ops.loss.divergence import kl_divergence, kl_divergence_and_grad
+from .ops.prefixes import logcumsumexp
 from .ops.sampling.bernoulli import bernoulli
 from .ops.sampling.categorical import categorical
 from .ops.sampling.dropout import dropout, dropout_grad
 from .ops.sampling.top_k import log_softmax_top_k
+from .ops.segments import segment_log_softmax, segment_logsumexp, segment_softmax
 from .ops.softmax import log_softmax, softmax
 from .ops.softmax_grad import log_softmax_grad, softmax_grad
 from .ops.windows.patches import col2im, im2col

@@ -4,7 +4,17 @@
 # mypy: disable-error-code="overload-overlap"
 
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, SupportsFloat, TypedDict, TypeVar, Unpack, overload
+from typing import (
+    Any,
+    Literal,
+    Protocol,
+    SupportsFloat,
+    SupportsIndex,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from numpy.typing import ArrayLike
 
@@ -131,6 +141,44 @@ def chain_argmax(emissions: ArrayLike, transitions: _Lazy, initial: ArrayLike | 
 @overload
 def chain_argmax(emissions: ArrayLike, transitions: ArrayLike, initial: ArrayLike | None = ...,
     *, lengths: ArrayLike | None = ...) -> tuple[Array, Array]: ...
+
+@overload
+def logcumsumexp(x: _Lazy, axis: SupportsIndex = ..., *, reverse: bool = ...) -> _Lazy: ...
+@overload
+def logcumsumexp(x: ArrayLike, axis: SupportsIndex = ..., *, reverse: bool = ...) -> Array: ...
+
+@overload
+def segment_logsumexp(x: _Lazy, segment_ids: ArrayLike,
+    num_segments: SupportsIndex | None = ...,
+    **options: Unpack[_Logits]) -> _Lazy: ...
+@overload
+def segment_logsumexp(x: ArrayLike, segment_ids: _Lazy,
+    num_segments: SupportsIndex | None = ...,
+    **options: Unpack[_Logits]) -> _Lazy: ...
+@overload
+def segment_logsumexp(x: ArrayLike, segment_ids: ArrayLike,
+    num_segments: SupportsIndex | None = ...,
+    **options: Unpack[_Logits]) -> Array: ...
+
+@overload
+def segment_softmax(x: _Lazy, segment_ids: ArrayLike,
+    **options: Unpack[_Softmax]) -> _Lazy: ...
+@overload
+def segment_softmax(x: ArrayLike, segment_ids: _Lazy,
+    **options: Unpack[_Softmax]) -> _Lazy: ...
+@overload
+def segment_softmax(x: ArrayLike, segment_ids: ArrayLike,
+    **options: Unpack[_Softmax]) -> Array: ...
+
+@overload
+def segment_log_softmax(x: _Lazy, segment_ids: ArrayLike,
+    **options: Unpack[_Softmax]) -> _Lazy: ...
+@overload
+def segment_log_softmax(x: ArrayLike, segment_ids: _Lazy,
+    **options: Unpack[_Softmax]) -> _Lazy: ...
+@overload
+def segment_log_softmax(x: ArrayLike, segment_ids: ArrayLike,
+    **options: Unpack[_Softmax]) -> Array: ...
 
 @overload
 def softmax_grad(y: _Lazy, dy: ArrayLike, axis: Axis = ..., *,

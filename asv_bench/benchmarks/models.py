@@ -353,3 +353,29 @@ class Models:
 
     def peakmem_jit(self, *_):
         self.jitted(*self.args)
+
+
+@model("float64", n=(60, 20_000, 300_000), d=(3, 4, 30), alternatives=(3, 3, 30))
+def conditional_logit(xp, sp, data, n, d, alternatives):
+    choosers = n // alternatives
+
+    def loss(w, x, chooser, chosen):
+        e = xp.exp(x @ w)
+        if xp is np:
+            totals = np.bincount(chooser, e, minlength=choosers)
+        else:  # JAX must be told that no id lies beyond
+            totals = xp.bincount(chooser, e, length=choosers)
+        return -(chosen * xp.log(e / totals[chooser])).sum()
+
+    chooser = np.sort(data.labels(choosers, n))
+    chosen = (np.diff(chooser, prepend=-1) > 0).astype(data.dtype)
+    return loss, data.weights(d), data.normal(n, d), chooser, chosen
+
+
+@model("float64", n=(50, 20_000, 300_000), d=(3, 4, 30))
+def cox_regression(xp, sp, data, n, d):
+    def loss(w, x, event):
+        risk = x @ w
+        return -(event * (risk - xp.log(xp.cumsum(xp.exp(risk)[::-1])[::-1]))).sum()
+
+    return loss, data.weights(d), data.normal(n, d), data.flags(0.6, n)

@@ -43,6 +43,27 @@ def both(value, other):
 
 # Per rule: cases of x and t, both (3, 3), where it fires, and where it must not.
 CASES = {
+    "fuse_logcumsumexp": ("np.log(np.exp(x).cumsum(1))", "np.log((x * x).cumsum(1))"),
+    "reverse_logcumsumexp": (
+        "np.logaddexp.accumulate(x[::-1])[::-1]",
+        "np.logaddexp.accumulate(x[::-1], 1)[::-1]",
+    ),
+    "fuse_segment_logsumexp": (
+        "np.log(np.add.reduceat(np.exp(x), [0, 2]))",
+        "np.log(np.add.reduceat(x * x, [0, 2]))",
+    ),
+    "fuse_segment_softmax": (
+        "np.exp(x) / np.add.reduceat(np.exp(x), [0, 2])[[0, 0, 1]]",
+        "np.exp(x) / np.add.reduceat(np.exp(x), [0, 2])[[0, 1, 1]]",
+    ),
+    "fuse_segment_log_softmax": (
+        "x - xo.segment_logsumexp(x, R // 2)[R // 2]",
+        "t - xo.segment_logsumexp(x, R // 2)[R // 2]",
+    ),
+    "swap_segment_softmax_and_log": (
+        "np.log(xo.segment_softmax(x, R // 2))",
+        "np.exp(xo.segment_softmax(x, R // 2))",
+    ),
     "share_subexpression": ("np.sin(x) + np.sin(x)", "np.sin(x) + np.sin(t); x.sum(0) + x.sum(1)"),
     "fold_constants": ("x + np.exp(np.ones((), like=x))", "x + np.exp(t)"),
     "fold_arange": ("x[R]", "x[Y]"),

@@ -293,7 +293,7 @@ class ArrayMethods:
                 f"{ufunc.__name__} cannot write a lazy value into an array; "
                 "use its result instead, as in `a = a + b` for `a += b`"
             )
-        if method not in ("__call__", "reduce", "accumulate", "outer"):
+        if method not in ("__call__", "reduce", "reduceat", "accumulate", "outer"):
             raise unsupported(f"{ufunc.__name__}.{method}")
         if method != "__call__":
             return dispatch(method, (ufunc, *inputs), kwargs)

@@ -4,7 +4,7 @@ Importing this package registers its handlers with `Expr`. Only what needs its o
 is an op; the rest is written in terms of those, which leaves the rewrites fewer spellings to know.
 """
 
-from . import arranging, einsum, keywords, linalg, ufunc_methods, window_views
+from . import arranging, bins, einsum, keywords, linalg, ufunc_methods, window_views
 from .elementwise import (
     ADD,
     ASTYPE,
@@ -53,6 +53,7 @@ __all__ = [
     "WHERE",
     "WRAP_INDEX",
     "arranging",
+    "bins",
     "einsum",
     "linalg",
     "ufunc_methods",

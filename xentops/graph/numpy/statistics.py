@@ -11,12 +11,12 @@ from ...core.arrays import Array
 from ...core.op import Op, plain, prepared
 from ...core.specs import Axes, Spec
 from ...ops.strong import normal_test, over, times
-from ...shape import Axis, ShapeError, element_count, normalize_axes, reduce_shape, same_shape
+from ...shape import Axis, element_count, normalize_axes, reduce_shape
 from ..node.expr import Expr, as_expr
 from ..node.face import HANDLERS, handles
 from .axes import moveaxis
 from .elementwise import astype, where
-from .layout import broadcast_to, concatenate, one_axis, reshape, zeros
+from .layout import broadcast_to, concatenate, one_axis, reshape
 from .selecting import diagonal
 
 
@@ -203,16 +203,3 @@ handles(np.nanprod)(_skipping_nan(np.prod))
 handles(np.nanmean)(_skipping_nan(np.mean))
 handles(np.nanmax)(_extreme_skipping_nan(np.max, -np.inf))
 handles(np.nanmin)(_extreme_skipping_nan(np.min, np.inf))
-
-
-@handles(np.bincount)
-def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Expr:
-    if isinstance(x, Expr):
-        raise TypeError(
-            "bincount of lazy bins is not supported, since its length would depend on them; "
-            "write xentops.lazy(np.zeros(length)).at[x].add(weights)"
-        )
-    if not same_shape(np.shape(x), weights.shape):
-        raise ShapeError(f"bincount: x has shape {np.shape(x)}, but weights has {weights.shape}")
-    bins = zeros(np.bincount(x, minlength=minlength).shape, float)
-    return bins.at[np.asarray(x, np.intp)].add(weights)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.dtypes import is_real
 from ...ops.logsumexp import logsumexp
+from ...ops.prefixes import logcumsumexp
 from ...shape import Axis
 from ..node.expr import Expr, as_expr
 from ..node.face import HANDLERS, handles, unsupported
@@ -48,8 +50,10 @@ def _accumulate(ufunc: np.ufunc, array: Expr, axis: int = 0, dtype: Any = None) 
         raise unsupported(f"{ufunc.__name__}.accumulate")
     if ufunc is np.multiply:
         dtype = accumulator(array.dtype, dtype)
-    rows = moveaxis(astype(array, dtype or ufunc(array, array).dtype), axis, 0)
-    return moveaxis(_scan(ufunc, rows), 0, axis)
+    array = astype(array, dtype or ufunc(array, array).dtype)
+    if ufunc is np.logaddexp and is_real(array.dtype):
+        return logcumsumexp(array, axis)
+    return moveaxis(_scan(ufunc, moveaxis(array, axis, 0)), 0, axis)
 
 
 def _scan(ufunc: np.ufunc, rows: Expr) -> Expr:

@@ -1,6 +1,17 @@
 """The rewrite rules. Importing a module registers its rules, which are tried in that order."""
 
-from . import algebra, entropy, linear, log_products, logistic, loss, merging, products, softmax
+from . import (
+    algebra,
+    entropy,
+    linear,
+    log_products,
+    logistic,
+    loss,
+    merging,
+    products,
+    segments,
+    softmax,
+)
 
 from . import binary, divergence, probabilities  # isort: skip
 
@@ -13,6 +24,7 @@ __all__ = [
     "loss",
     "merging",
     "products",
+    "segments",
     "softmax",
 ]
 __all__ += ["binary", "divergence", "probabilities"]

@@ -12,7 +12,7 @@ from ...core.arrays import as_array
 from ...core.op import Bound, Op
 from ...core.specs import Axes, Dims, Spec
 from ...shape import Shape
-from . import chains, linear, split_rows
+from . import chains, linear, segments, split_rows
 from .grid import Grid, Operand
 
 NAME = "Dask"
@@ -46,6 +46,7 @@ def run(op: Op, inputs: Sequence[Any], params: dict[str, Any]) -> Any:
     ]
     results = split_rows.run(op, operands, dims.core, bound.specs, params)
     results = results or chains.run(op, operands, dims, bound.specs)
+    results = results or segments.run(op, operands, dims.core, bound.specs, params)
     if results is None:
         results = _in_whole_cores(op, operands, dims, bound, params, inputs[-1])
     return results[0] if type(bound.results) is Spec else tuple(results)
