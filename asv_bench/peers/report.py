@@ -18,19 +18,20 @@ ROOT = Path(__file__).parents[2]
 TABLES = ROOT / "build/peers"
 CORE_TIMES = TABLES / "core.json"
 DRAW = {"SWEEP_SEED": "20270104"}
-AVX2 = {"XENTOPS_SIMD": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
-# A suite's module with its arguments, and its environment variables.
+# A suite's module with its arguments.
 SUITES = {
-    "core": (["core", "--json", CORE_TIMES], {}),
-    "avx2": (["core", "--libraries", "^xentops$|PyTorch", "--seconds", "0.04"], AVX2),
-    "sweep": (["sweep", "--seconds", "0.03"], {}),
-    "lazy": (["lazy"], {}),
-    "linear": (["linear", "--rounds", "1"], {}),
-    "windows": (["windows", "--seconds", "0.04"], {}),
-    "dask": (["stack"], {}),
-    "costs": (["costs"], {}),
-    "alternation": (["alternation"], {}),
-    "accuracy": (["accuracy"], {}),
+    "core": ["core", "--json", CORE_TIMES],
+    "avx2": ["core", "--libraries", "^xentops$|PyTorch", "--seconds", "0.04", "--avx2"],
+    "sweep": ["sweep", "--seconds", "0.03"],
+    "models": ["models"],
+    "models-avx2": ["models", "--cases", "^models", "--avx2"],
+    "few-classes": ["few_classes", "--libraries", "."],
+    "linear": ["linear", "--rounds", "1"],
+    "windows": ["windows", "--seconds", "0.04"],
+    "dask": ["stack"],
+    "costs": ["costs"],
+    "alternation": ["alternation"],
+    "accuracy": ["accuracy"],
 }
 SUMMARY = re.compile(r"^- (.*): geometric mean (.*), least (.*), behind in (.*)$", re.MULTILINE)
 
@@ -70,9 +71,9 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"all by default: {', '.join(SUITES)}")
     TABLES.mkdir(parents=True, exist_ok=True)
     for suite in parser.parse_args().suites or SUITES:
-        (module, *arguments), variables = SUITES[suite]
+        module, *arguments = SUITES[suite]
         command = [sys.executable, "-m", f"asv_bench.peers.{module}", *arguments]
-        env = DRAW | dict(os.environ) | variables
+        env = DRAW | dict(os.environ)
         output = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
         print(f"## {suite}\n\n{output}", flush=True)
         publish(suite, output)
