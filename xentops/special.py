@@ -1,7 +1,5 @@
 """The softmax family with the signatures and defaults of `scipy.special`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -356,7 +356,7 @@ class Models:
 
 
 @model("float64", n=(60, 20_000, 300_000), d=(3, 4, 30), alternatives=(3, 3, 30))
-def conditional_logit(xp, sp, data, n, d, alternatives):
+def ragged_logit(xp, sp, data, n, d, alternatives):
     choosers = n // alternatives
 
     def loss(w, x, chooser, chosen):

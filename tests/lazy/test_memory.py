@@ -35,7 +35,7 @@ def test_peak_memory(f, buffers, set_threads):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < (buffers + 0.1) * x.nbytes
-    assert 0 <= xo.explain(f, x).peak_bytes - buffers * x.nbytes < 200_000  # the threads' blocks
+    assert 0 <= xo.explain(f, x).peak_bytes / x.nbytes - buffers < 0.1  # with the threads' blocks
 
 
 @pytest.mark.parametrize(

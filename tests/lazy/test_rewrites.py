@@ -8,7 +8,7 @@ import scipy.special
 
 import xentops as xo
 from xentops.graph import rewriting
-from xentops.graph.numpy import MULTIPLY
+from xentops.graph.numpy.elementwise import MULTIPLY
 
 from .helpers import assert_gradients, assert_like_numpy, assert_same, normal
 
@@ -246,7 +246,8 @@ def test_every_rule_has_cases():
     rules = [
         rule for table in rewriting.RULES.values() for rules in table.values() for rule in rules
     ]
-    names = {rule.__name__ for rule in rules if "linear" not in rule.__module__}
+    with_own_tests = ("linear", "binary", "divergence", "probabilities")
+    names = {rule.__name__ for rule in rules if not rule.__module__.endswith(with_own_tests)}
     assert names - set(CASES) == {"drop_variable"}
 
 

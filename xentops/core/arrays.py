@@ -1,7 +1,5 @@
 """Turn what users pass into arrays that the kernels can read."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
 from typing import Any, TypeAlias

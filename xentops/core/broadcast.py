@@ -1,7 +1,5 @@
 """Arrays that broadcast to another: cut them along with it, and sum back to their shape."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

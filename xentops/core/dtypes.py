@@ -1,7 +1,5 @@
 """Which dtypes the ops take, compute in and return."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import numpy as np

@@ -212,6 +212,8 @@ class Rows:
 
     def outputs(self, allocate: Callable[..., Array]) -> list[Any]:
         """Return what the kernel is to fill per row: losses, those before weights, and others."""
+        if "sample_weight" in self.call.wrt:
+            self._first_mass = self.mass()  # the kernel may overwrite the labels
         return [spec and allocate(*spec) for spec in self.call.row_outputs]
 
     def results(
@@ -227,7 +229,7 @@ class Rows:
 
     @np.errstate(all="ignore")
     def _weight_gradient(self, plain_losses: Array, loss: float) -> Array:
-        call, mass = self.call, self.mass()
+        call, mass = self.call, self._first_mass
         change = plain_losses.astype(FLOAT64).reshape(call.kept_shape)
         if call.reduction == "mean":
             change -= times_unless_zero(1.0 if mass is None else mass, np.float64(loss))

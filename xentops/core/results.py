@@ -1,7 +1,5 @@
 """Where results go: new arrays, and `out=`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

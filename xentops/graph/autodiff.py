@@ -4,8 +4,6 @@
 are known and the cost is fused, so it differentiates stable kernels.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any

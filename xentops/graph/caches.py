@@ -1,7 +1,5 @@
 """Keeping the latest plans, within a limit on their number and their memory."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple

@@ -4,8 +4,6 @@ A pandas object or a tensor passes its kind on to what is computed from it, as i
 function. Such a value takes the operations whose meaning is known here, and refuses the others.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple

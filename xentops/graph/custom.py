@@ -1,7 +1,5 @@
 """Users' own ops."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

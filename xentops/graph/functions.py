@@ -1,7 +1,5 @@
 """Running expressions: `Expr.eval` and `function`."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """The leaves that users make, and the values and sizes that placeholders are given."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@ A buffer is named by the node that fills it, and views share it. Only buffers th
 made are ever overwritten or handed out, so users' arrays and earlier results are safe.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,9 +11,10 @@ from typing import Any, NamedTuple
 
 from ..core.specs import Spec
 from ..shape import Size, element_count, is_symbolic, substitute
-from .blocks import BLOCKS
+from .blocks.regions import BLOCKS
 from .node.expr import CONSTANT, LAZY, PLACEHOLDER, RESULT, Expr
-from .numpy import INDEX, RESHAPE, TRANSPOSE
+from .numpy.indexing import INDEX
+from .numpy.layout import RESHAPE, TRANSPOSE
 from .walk import topological
 
 LEAVES = (PLACEHOLDER, LAZY, CONSTANT)

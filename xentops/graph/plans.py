@@ -1,7 +1,5 @@
 """From a graph to a plan: bind the sizes, fuse, differentiate, tidy, schedule, generate code."""
 
-from __future__ import annotations
-
 import gc
 import operator
 from collections.abc import Mapping, Sequence

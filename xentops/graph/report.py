@@ -1,7 +1,5 @@
 """Showing what the rewrites did to a program."""
 
-from __future__ import annotations
-
 import os
 import textwrap
 from collections import Counter

@@ -4,8 +4,6 @@ Each becomes a call ``xentops.Expr.restore(version, kind, *fields)``, so that co
 The fields hold ops and named tuples by name. To change one of those is to change the format.
 """
 
-from __future__ import annotations
-
 import copyreg
 import math
 import sys

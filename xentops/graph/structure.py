@@ -1,7 +1,5 @@
 """Sharing one plan between graphs that are built anew, as `grad` and `eval` see them."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any

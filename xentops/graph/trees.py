@@ -1,7 +1,5 @@
 """Arguments and results that nest arrays in tuples, lists and dicts."""
 
-from __future__ import annotations
-
 import enum
 import types
 import weakref

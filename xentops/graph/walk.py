@@ -1,7 +1,5 @@
 """Walking a graph without recursion, and telling equal leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from typing import Any

@@ -3,8 +3,6 @@
 That is complex and longdouble input, and weighted sums whose leading terms cancel.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

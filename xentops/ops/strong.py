@@ -4,8 +4,6 @@ So whatever a mask or a zero weight discards adds exactly 0 to a gradient. Eithe
 zero: in a second derivative the two change places.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """The CPU target and the thread count."""
 
-from __future__ import annotations
-
 import importlib.util
 import itertools
 import math

@@ -5,8 +5,6 @@ else across the rows, where every broadcast and reduction is plain arithmetic. A
 needed with other lanes is transposed once.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Sequence

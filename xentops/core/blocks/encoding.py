@@ -1,7 +1,5 @@
 """Loop nests and their memory, written down as kernels/blocks/steps.pxd reads them."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

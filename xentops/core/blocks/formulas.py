@@ -1,7 +1,5 @@
 """The softmax family and the loss, as steps on one row. They keep the kernels' digits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

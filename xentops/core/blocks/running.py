@@ -1,7 +1,5 @@
 """Run a program: cut the grid into blocks and shares, and keep its code for each layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """Which nodes can run in blocks: their loop dimensions, and their steps on one row."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.blocks import Value, apply, formulas
+from ...core.blocks import formulas
 from ...core.blocks.formulas import where
+from ...core.blocks.program import Value, apply
 from ...core.specs import Dims, Spec, class_axes, last_dims
 from ...shape import Slice
 from ..node.expr import CONSTANT, Expr
-from ..numpy import ARANGE, ARRAY
+from ..numpy.indexing import ARRAY
+from ..numpy.layout import ARANGE
 
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 MOST_SHARED = 1 << 18  # entries of a product's smallest matrix; wider ones are left to BLAS

@@ -5,8 +5,6 @@ which pulls in the values that wait behind it, and then takes every user that it
 or cannot be blocked runs as soon as its inputs exist.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

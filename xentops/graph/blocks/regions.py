@@ -1,19 +1,17 @@
 """A region: nodes that run together in blocks, as one step of the plan."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ...core.arrays import Array
-from ...core.blocks import Place, Program, Runner, Value
-from ...core.blocks.program import EACH, Shape, row_shape
+from ...core.blocks.program import EACH, Place, Program, Shape, Value, row_shape
+from ...core.blocks.running import Runner
 from ...core.op import Op
 from ...core.specs import Spec
 from ..node.expr import CONSTANT, RESULT, Expr
-from ..numpy import BROADCAST_TO, RESHAPE, TRANSPOSE
+from ..numpy.layout import BROADCAST_TO, RESHAPE, TRANSPOSE
 from .forms import FLOAT32, FLOAT64, Form, form_of
 from .sites import Site, site_through, specs_of
 

@@ -1,7 +1,5 @@
 """Where a grid of rows lies in a node's inputs and results."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The ndarray interface of a lazy value. Every method forwards to the handler of a function."""
 
-from __future__ import annotations
-
 import functools
 import operator
 import sys
@@ -265,9 +263,9 @@ class ArrayMethods:
         """Return the same elements in another shape."""
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape, order), {})
 
-    def dot(self, b: Any) -> Any:
+    def dot(self, b: Any, out: None = None) -> Any:
         """Return the dot product."""
-        return self @ b if self.container else dispatch(np.dot, (self, b), {})
+        return self @ b if self.container else dispatch(np.dot, (self, b, out), {})
 
     def conj(self) -> Any:
         """Return the complex conjugate, which for a real array is that array."""

@@ -1,7 +1,5 @@
 """Which line of the user's code a node comes from."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

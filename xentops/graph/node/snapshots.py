@@ -4,8 +4,6 @@ NumPy would read the array at once, and a plan reads it later. No flag or lock s
 another view in between, so the array is copied.
 """
 
-from __future__ import annotations
-
 import mmap
 import weakref
 from typing import Any

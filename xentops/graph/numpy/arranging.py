@@ -1,7 +1,5 @@
 """Joining, splitting, repeating and padding."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence

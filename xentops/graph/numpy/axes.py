@@ -1,7 +1,5 @@
 """Asking about axes, and adding, dropping and moving them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`bincount` and a ufunc's `reduceat`, as sums into bins."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Making arrays. The functions without an array argument are reached through `like=`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

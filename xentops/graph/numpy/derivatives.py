@@ -1,7 +1,5 @@
 """The derivatives of NumPy's and SciPy's ufuncs."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """`np.einsum` as sums and matrix products, in the order that NumPy finds best."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from functools import lru_cache

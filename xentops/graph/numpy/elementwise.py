@@ -1,7 +1,5 @@
 """Ufuncs, `where` and casts."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 from functools import lru_cache

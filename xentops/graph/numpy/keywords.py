@@ -1,7 +1,5 @@
 """The rest of NumPy's signatures. A handler names only the arguments that it acts on."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Ops that arrange elements: reshape, transpose, broadcast, concatenate and arange."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence

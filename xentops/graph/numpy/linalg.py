@@ -1,7 +1,5 @@
 """Norms, further products, and the solvers of `np.linalg`, on LAPACK."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Sigmoid, softplus and log1mexp, which rewrites put in place of formulas that overflow."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

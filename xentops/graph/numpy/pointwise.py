@@ -1,7 +1,5 @@
 """Elementwise functions that are not ufuncs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

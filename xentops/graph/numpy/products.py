@@ -1,7 +1,5 @@
 """Matrix products, on NumPy's BLAS."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -3,8 +3,6 @@
 The ops always drop their axes; ``keepdims`` is a reshape afterwards, just like ``[:, None]``.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from functools import lru_cache, partial

@@ -1,7 +1,5 @@
 """Picking entries by position or by rank."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

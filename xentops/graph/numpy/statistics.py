@@ -1,7 +1,5 @@
 """Statistics that are written in terms of the reductions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

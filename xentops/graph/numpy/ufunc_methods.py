@@ -1,7 +1,5 @@
 """A ufunc's `reduce`, `accumulate` and `outer`."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

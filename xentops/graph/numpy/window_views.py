@@ -1,7 +1,5 @@
 """`sliding_window_view`, which copies no window, and neither does its gradient."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

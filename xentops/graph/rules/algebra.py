@@ -1,7 +1,5 @@
 """Constants, identities, and fewer spellings for the other rules to know."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -13,26 +11,29 @@ from ...ops.strong import over, times
 from ...shape import Slice, element_count, is_symbolic
 from ..node.expr import CONSTANT, VARIABLE, Expr, as_expr, defer
 from ..node.snapshots import SMALL_BYTES
-from ..numpy import (
+from ..numpy.elementwise import (
     ADD,
-    ARANGE,
     ASTYPE,
-    BROADCAST_TO,
     DIVIDE,
     EXP,
-    INDEX,
     MULTIPLY,
     NEGATIVE,
     POWER,
     RECIPROCAL,
-    RESHAPE,
-    SCATTER_ADD,
     SUBTRACT,
-    TRANSPOSE,
     WHERE,
+    ufunc_op,
 )
-from ..numpy.elementwise import ufunc_op
-from ..numpy.layout import broadcast_to, reshape, transpose
+from ..numpy.indexing import INDEX, SCATTER_ADD
+from ..numpy.layout import (
+    ARANGE,
+    BROADCAST_TO,
+    RESHAPE,
+    TRANSPOSE,
+    broadcast_to,
+    reshape,
+    transpose,
+)
 from ..numpy.statistics import NORM
 from ..numpy.window_views import OVERLAP_ADD
 from ..rewriting import rewrite, used_once

@@ -3,15 +3,13 @@
 Multiplied out, every spelling is ``c * (max(z, 0) + tail - t * z)``, with the tail softplus(-|z|).
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
 from ...ops.loss.binary import BINARY_CROSS_ENTROPY
 from ..node.expr import CONSTANT, Expr
-from ..numpy import ADD, MAXIMUM, MINIMUM, NEGATIVE, SUBTRACT
+from ..numpy.elementwise import ADD, MAXIMUM, MINIMUM, NEGATIVE, SUBTRACT
 from ..numpy.layout import broadcast_to
 from ..numpy.logistic import SOFTPLUS
 from ..rewriting import rewrite

@@ -1,7 +1,5 @@
 """The divergence between two softmaxes to `kl_divergence`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,8 @@ import numpy as np
 from ...ops.loss.divergence import KL_DIVERGENCE
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..node.expr import Expr, defer
-from ..numpy import DIVIDE, MULTIPLY, SUM
+from ..numpy.elementwise import DIVIDE, MULTIPLY
+from ..numpy.reductions import SUM
 from ..rewriting import rewrite, used_once
 from .expansion import Terms, expand, plus, scipy_name, term
 from .matching import axes_of, is_kernel_float, number

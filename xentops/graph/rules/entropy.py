@@ -8,7 +8,8 @@ from typing import Any
 from ...ops.entropy import ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX
 from ..node.expr import Expr, defer
-from ..numpy import MULTIPLY, NEGATIVE, SUM
+from ..numpy.elementwise import MULTIPLY, NEGATIVE
+from ..numpy.reductions import SUM
 from ..rewriting import rewrite
 from .matching import axes_of, either_order, is_kernel_float
 from .softmax import absorb_bias, absorb_mask, absorb_scale

@@ -1,7 +1,5 @@
 """Multiply a formula out, so that a rule knows it however its terms are ordered and signed."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
@@ -10,7 +8,7 @@ import numpy as np
 
 from ...ops.strong import times
 from ..node.expr import Expr
-from ..numpy import ADD, MULTIPLY, NEGATIVE, SUBTRACT
+from ..numpy.elementwise import ADD, MULTIPLY, NEGATIVE, SUBTRACT
 from .matching import number
 
 Terms: TypeAlias = dict[frozenset[Hashable], float]  # a coefficient for each product of factors

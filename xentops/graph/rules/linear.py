@@ -1,7 +1,5 @@
 """The cross-entropy of a large matrix product to `linear_cross_entropy`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...ops.linear.op import LINEAR_CROSS_ENTROPY
@@ -9,8 +7,10 @@ from ...ops.linear.rows import is_shared
 from ...ops.loss.op import CROSS_ENTROPY
 from ...shape import Slice, is_symbolic
 from ..node.expr import Expr, defer
-from ..numpy import ADD, DIVIDE, INDEX, MATMUL, MULTIPLY, RESHAPE, SUBTRACT
-from ..numpy.layout import reshape
+from ..numpy.elementwise import ADD, DIVIDE, MULTIPLY, SUBTRACT
+from ..numpy.indexing import INDEX
+from ..numpy.layout import RESHAPE, reshape
+from ..numpy.products import MATMUL
 from ..rewriting import rewrite, used_once
 from .matching import is_kernel_float, is_real
 

@@ -1,7 +1,5 @@
 """Hand-written products of exponentials to `logmatmulexp`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -11,8 +9,9 @@ from ...ops.log_products import LOGMATMULEXP
 from ...ops.logsumexp import LOGSUMEXP
 from ...shape import is_symbolic, pad_shape
 from ..node.expr import Expr
-from ..numpy import ADD, LOG, MATMUL, TRANSPOSE
-from ..numpy.layout import reshape, transpose, zeros
+from ..numpy.elementwise import ADD, LOG
+from ..numpy.layout import TRANSPOSE, reshape, transpose, zeros
+from ..numpy.products import MATMUL
 from ..rewriting import rewrite, used_once
 from .matching import axes_of, is_kernel_float, is_real
 from .softmax import exponent, is_exp

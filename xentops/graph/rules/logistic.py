@@ -1,15 +1,23 @@
 """Hand-written sigmoid, softplus and logaddexp, to forms that cannot overflow."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
 
 from ..node.expr import Expr
-from ..numpy import ADD, DIVIDE, EXP, LOG, NEGATIVE, POWER, RECIPROCAL, SUBTRACT, SUM
-from ..numpy.elementwise import ufunc_op
+from ..numpy.elementwise import (
+    ADD,
+    DIVIDE,
+    EXP,
+    LOG,
+    NEGATIVE,
+    POWER,
+    RECIPROCAL,
+    SUBTRACT,
+    ufunc_op,
+)
 from ..numpy.logistic import LOG1MEXP, SIGMOID, sigmoid, softplus
+from ..numpy.reductions import SUM
 from ..rewriting import rewrite
 from .matching import either_order, is_kernel_float, number, unreshaped
 from .softmax import exponent, is_exp

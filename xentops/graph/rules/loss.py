@@ -3,8 +3,6 @@
 Each row's term becomes an unreduced loss first; its sum or mean is absorbed later.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...core.losses import Loss
@@ -13,22 +11,10 @@ from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, softmax
 from ...shape import Shape, pad_shape, reduce_shape
 from ..node.expr import RESULT, SIZE, Expr, defer
-from ..numpy import (
-    ARANGE,
-    ARRAY,
-    ASTYPE,
-    BROADCAST_TO,
-    DIVIDE,
-    EXP,
-    INDEX,
-    MULTIPLY,
-    NEGATIVE,
-    RESHAPE,
-    SUBTRACT,
-    SUM,
-    WRAP_INDEX,
-)
-from ..numpy.layout import broadcast_to, reshape
+from ..numpy.elementwise import ASTYPE, DIVIDE, EXP, MULTIPLY, NEGATIVE, SUBTRACT
+from ..numpy.indexing import ARRAY, INDEX, WRAP_INDEX
+from ..numpy.layout import ARANGE, BROADCAST_TO, RESHAPE, broadcast_to, reshape
+from ..numpy.reductions import SUM
 from ..rewriting import rewrite, used_once
 from .matching import axes_of, either_order, is_kernel_float, is_plain, is_real, number, unreshaped
 from .softmax import exponent, is_exp

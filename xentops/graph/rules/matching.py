@@ -1,7 +1,5 @@
 """Questions that rules ask about nodes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...core import dtypes
@@ -9,7 +7,7 @@ from ...core.op import Op
 from ...core.specs import Axes, class_axes
 from ...shape import pad_shape, reduce_shape
 from ..node.expr import CONSTANT, Expr
-from ..numpy import BROADCAST_TO, RESHAPE
+from ..numpy.layout import BROADCAST_TO, RESHAPE
 
 
 def number(node: Expr) -> Any:

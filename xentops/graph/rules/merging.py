@@ -1,7 +1,5 @@
 """One kernel call for a result and what its gradients need: of a loss, a chain or a max pool."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 

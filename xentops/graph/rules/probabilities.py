@@ -1,7 +1,5 @@
 """Logarithms of probabilities that underflow: of products, ratios and SciPy's functions."""
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -10,23 +8,12 @@ import numpy as np
 from ...ops.softmax import SOFTMAX
 from ...ops.strong import times
 from ..node.expr import SIZE, Expr
-from ..numpy import (
-    ASTYPE,
-    DIVIDE,
-    EXP,
-    INDEX,
-    LOG,
-    MATMUL,
-    MULTIPLY,
-    POWER,
-    RESHAPE,
-    SUBTRACT,
-    SUM,
-    TRANSPOSE,
-    WHERE,
-)
+from ..numpy.elementwise import ASTYPE, DIVIDE, EXP, LOG, MULTIPLY, POWER, SUBTRACT, WHERE
+from ..numpy.indexing import INDEX
+from ..numpy.layout import RESHAPE, TRANSPOSE
 from ..numpy.logistic import SIGMOID, softplus
-from ..numpy.reductions import PROD
+from ..numpy.products import MATMUL
+from ..numpy.reductions import PROD, SUM
 from ..rewriting import rewrite
 from .expansion import scipy_name
 from .logistic import LOG1P, log_of_sigmoid, taken_from_one

@@ -1,15 +1,13 @@
 """Cheaper ways to a matrix product: the best order, and indexing the operands instead."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from ...shape import Slice, is_symbolic
 from ..node.expr import Expr, defer
-from ..numpy import ARRAY, DOT, INDEX, MATMUL
 from ..numpy.einsum import EINSUM, contracted
+from ..numpy.indexing import ARRAY, INDEX
 from ..numpy.layout import reshape
-from ..numpy.products import contracted_axis
+from ..numpy.products import DOT, MATMUL, contracted_axis
 from ..rewriting import rewrite, used_once
 
 

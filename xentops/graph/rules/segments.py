@@ -1,7 +1,5 @@
 """Hand-written sums of exponentials over groups and prefixes to the kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,9 +18,10 @@ from ...ops.segments import (
 from ...ops.strong import times
 from ...shape import Slice
 from ..node.expr import CONSTANT, Expr, defer
-from ..numpy import ASTYPE, DIVIDE, EXP, INDEX, LOG, RESHAPE, SCATTER_ADD, SUBTRACT, TRANSPOSE
 from ..numpy.bins import BINS
-from ..numpy.indexing import ARRAY
+from ..numpy.elementwise import ASTYPE, DIVIDE, EXP, LOG, SUBTRACT
+from ..numpy.indexing import ARRAY, INDEX, SCATTER_ADD
+from ..numpy.layout import RESHAPE, TRANSPOSE
 from ..numpy.reductions import CUMSUM
 from ..rewriting import rewrite
 from .matching import either_order, is_kernel_float, number

@@ -1,7 +1,5 @@
 """Hand-written softmax, log-softmax and logsumexp to the kernels, and what those can absorb."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -13,24 +11,11 @@ from ...ops.logsumexp import LOGSUMEXP, logsumexp
 from ...ops.loss.op import CROSS_ENTROPY
 from ...ops.softmax import LOG_SOFTMAX, SOFTMAX, log_softmax, softmax
 from ..node.expr import Expr, defer
-from ..numpy import (
-    ADD,
-    ARGMAX,
-    DIVIDE,
-    EXP,
-    INDEX,
-    LOG,
-    MATMUL,
-    MAX,
-    MULTIPLY,
-    NEGATIVE,
-    RESHAPE,
-    SUBTRACT,
-    SUM,
-    TRANSPOSE,
-    WHERE,
-)
-from ..numpy.layout import reshape
+from ..numpy.elementwise import ADD, DIVIDE, EXP, LOG, MULTIPLY, NEGATIVE, SUBTRACT, WHERE
+from ..numpy.indexing import INDEX
+from ..numpy.layout import RESHAPE, TRANSPOSE, reshape
+from ..numpy.products import MATMUL
+from ..numpy.reductions import ARGMAX, MAX, SUM
 from ..rewriting import rewrite, used_once
 from .matching import (
     aligned_reduction,

@@ -1,7 +1,5 @@
 """`jit`: tracing a function once, and knowing when its plan no longer fits a call."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence

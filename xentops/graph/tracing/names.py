@@ -1,7 +1,5 @@
 """Which variables and attributes a function's code uses, and how."""
 
-from __future__ import annotations
-
 import dis
 import enum
 import re

@@ -4,8 +4,6 @@ A node never changes, so ``a += b`` makes a new one. To give NumPy's result all 
 that would share memory are tracked, and those that such a write has made stale cannot be used.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

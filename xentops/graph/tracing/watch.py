@@ -5,8 +5,6 @@ collections, and those attributes that any code found so far names. It reads no 
 a function that reaches a library which is not known to be pure must run on every call.
 """
 
-from __future__ import annotations
-
 import builtins
 import contextlib
 import functools

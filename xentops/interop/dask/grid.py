@@ -3,8 +3,6 @@
 Only calls that both of Dask's array backends have are used: no reshape, squeeze or `chunksize`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -5,8 +5,6 @@ then runs the op as a sum with its weights divided by D, which gives its share o
 the gradients. Where D depends on an argument a, ``L / D * dD/da`` comes off last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Groups and prefixes that cross chunks. As in split_rows.py, the chunks stay where they are."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple

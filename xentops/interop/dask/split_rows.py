@@ -4,8 +4,6 @@ They stay where they are: each chunk sums up its part of them, the summaries mer
 second pass writes the results.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """What runs on a worker around each chunk's function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ The loss kernel turns a chunk's logits into their gradient in place. Every chunk
 adds to all of its gradient, so chunks are as tall as BLAS needs to hide that, memory permitting.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

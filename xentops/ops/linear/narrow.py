@@ -3,8 +3,6 @@
 BLAS would pack x for each product, which is then the whole cost.
 """
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 from typing import Any

@@ -1,7 +1,5 @@
 """Which rows of a linear cross-entropy need matrix products, and how to reach a chunk of them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
