@@ -84,6 +84,35 @@ def test_groups_of_every_length_across_tiles(target, shape, shuffled):
     assert_allclose(x, p, 1e-13)
 
 
+@by_dtype
+@pytest.mark.parametrize(("groups", "columns"), [(3, 5), (700, 8), (150, 19)])
+def test_many_rows_in_few_shuffled_groups(target, set_threads, dtype, groups, columns):
+    rng, rows = np.random.default_rng(0), 12_000
+    ids, tolerance = 2 + rng.integers(groups, size=rows), 100 * np.finfo(dtype).eps
+    x, g = rng.standard_normal((2, rows, columns + 1), dtype)[..., 1:]
+    x[0, 0] = NAN  # must stay in its group and column
+    bias, where = x[1:2].copy(), rng.random((rows, 1)) < 0.99
+    z = np.where(where | (ids == ids[0])[:, None], x + bias, -INF)
+    where, upstream = z[:, -1:] != -INF, g[: groups + 2]
+    totals, weighted = np.zeros((2, groups + 2, columns))
+    np.add.at(totals, ids, e := np.exp(z.astype(float)))
+    np.add.at(weighted, ids, (p := e / totals[ids]) * g)
+    with np.errstate(divide="ignore"):
+        expected = [np.log(totals), p, np.log(p), p * upstream[ids], p * (g - weighted[ids])]
+    results = []
+    for threads, own in (1, x), (3, x.copy()):
+        set_threads(threads)
+        found = [getattr(xo, name)(own, ids, bias=bias, where=where) for name in GROUPED]
+        for function, dy in (xo.segment_logsumexp, upstream), (xo.segment_softmax, g):
+            found.append(pull_back(function, z, dy, ids))
+        results.append(found)
+    for first, second, exact in zip(*results, expected, strict=True):
+        assert_array_equal(first, second)
+        known = ~np.isnan(exact)
+        assert_allclose(first[known], exact[known], tolerance, tolerance / 100)
+        assert np.isnan(first[0 if len(first) == rows else ids[0], 0])
+
+
 @pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", ">i4"])
 def test_any_integers_as_ids(dtype):
     rng, limits = np.random.default_rng(0), np.iinfo(dtype)

@@ -30,7 +30,7 @@ cdef bint sum_into_cells(const Tile* tile, Cell* cells) noexcept nogil:
     cdef Py_ssize_t i, j, lines = tile.by.lines, low = tile.by.low
     cdef Py_ssize_t apart = group_span(tile.job) * (tile.job.copies > 1)
     cdef bint is_large = group_span(tile.job) * sizeof(Cell) > 1 << 19
-    cdef Stream x = next_of(tile, X, True)
+    cdef Stream x = next_of(tile, X, True, LANES)
     cdef Cell* targets[AT_ONCE]
     cdef Vec own
     cdef Mask extreme = first_lanes(0)

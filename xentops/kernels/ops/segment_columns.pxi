@@ -27,6 +27,7 @@ cdef void run_parts(void* data, Py_ssize_t first, Py_ssize_t last, char* scratch
     cdef Py_ssize_t cell_count = job.copies * group_span(job)
     cdef bint in_cells = job.copies and job.step == SUMS
     cdef Cell* cells
+    cdef Stream[STREAMS] ahead
     use_scratch(&tile, job, scratch)
     for part in range(first, last):
         choose_part(&tile, job, 0 if job.step == RESULTS else part)
@@ -38,14 +39,15 @@ cdef void run_parts(void* data, Py_ssize_t first, Py_ssize_t last, char* scratch
             clear_tables(&tile, job.step, job.table_size)
         tile.start, stop = job.sheets.lines * part // parts, job.sheets.lines * (part + 1) // parts
         while tile.start < stop and not job.is_extreme:
-            n = min(stop - tile.start, <Py_ssize_t>TILE)
+            n = min(stop - tile.start, job.tile_lines)
             if job.survey.is_sorted and group_end(job.ids, tile.start, stop) >= tile.start + n:
                 end_runs(&tile, 1, n)
                 tile.by.low = job.survey.low - id_at(job.ids, tile.start)
             else:
                 end_runs(&tile, 0, n)
                 tile.by.ids = read_ids(job.ids, tile.start, n, tile.scratch.ids)
-                tile.by.low = job.survey.low
+                tile.by.low, tile.by.ahead = job.survey.low, ahead
+                aim(&tile, ahead, job.width)
             if not in_cells:
                 take_step(&tile, job.step)
             elif not sum_into_cells(&tile, cells):
@@ -53,45 +55,53 @@ cdef void run_parts(void* data, Py_ssize_t first, Py_ssize_t last, char* scratch
             tile.start += n
 
 
-cdef void merge_parts(void* data, Py_ssize_t first, Py_ssize_t last, char* _scratch) noexcept nogil:
-    """Fold a range of vectors of each part's tables into the first part's, and finish those."""
+cdef void merge_parts(void* data, Py_ssize_t first, Py_ssize_t last, char* scratch) noexcept nogil:
+    """Fold some tiles of groups from each part's tables into the first part's, and finish them."""
     cdef const Job* job = <Job*>data
-    cdef Py_ssize_t part, i, count = table_count(job.formula), apart = count * job.table_size
-    cdef Py_ssize_t groups = min(last * LANES, group_span(job)) - first * LANES
-    cdef int which = PEAK if job.step == MAXIMA else REST
+    cdef Py_ssize_t item, start, groups, part, i, count = table_count(job.formula)
+    cdef Py_ssize_t apart = count * job.table_size, pitch = table_pitch(job)
+    cdef int which
     cdef Tile tile
     cdef real* table
     cdef real* errors = NULL
-    choose_part(&tile, job, 0)
-    for i in range(count):
-        tile.tables[i] += first * LANES
-    while which < (REST if job.step == MAXIMA else count):
-        table = tile.tables[which]
-        if which != PEAK:
-            errors = tile.tables[which + 1]
-        for part in range(1, job.parts):
-            for i in range(last - first):
-                fold(table, errors, i * LANES, load(table + part * apart + i * LANES))
-        which += 2
-    if job.step == SUMS:
-        finish(&tile, job.survey.low + first * LANES, groups, NULL)
+    use_scratch(&tile, job, scratch)
+    for item in range(first, last):
+        start = item * (TILE // pitch)
+        groups = min(group_span(job) - start, TILE // pitch)
+        choose_part(&tile, job, 0)
+        tile.by.pitch = pitch
+        for i in range(count):
+            tile.tables[i] += start * pitch
+        which = PEAK if job.step == MAXIMA else REST
+        while which < (REST if job.step == MAXIMA else count):
+            table = tile.tables[which]
+            if which != PEAK:
+                errors = tile.tables[which + 1]
+            for part in range(1, job.parts):
+                for i in range(ceil_div(groups * pitch, LANES)):
+                    fold(table, errors, i * LANES, load(table + part * apart + i * LANES))
+            which += 2
+        if job.step == SUMS:
+            finish(&tile, job.survey.low + start, groups, NULL)
 
 
 cdef int run_columns(Job* job) except -1:
     """Make the passes over each column. The parts depend on the sizes alone, and so do the bits."""
-    cdef Py_ssize_t lines = job.sheets.lines, groups = group_span(job)
-    cdef Py_ssize_t work = 3 * lines * sizeof(real), merging, size, column
+    cdef Py_ssize_t lines = job.sheets.lines, groups = group_span(job), pitch = table_pitch(job)
+    cdef Py_ssize_t work = 3 * lines * job.width * sizeof(real), merging, size, column
     cdef int step
-    job.parts, job.table_size = 1, whole_vectors(groups) + LANES
-    while job.parts < MOST_PARTS and job.parts * max(4 * job.parts * groups, 16384) <= lines:
+    job.parts, job.table_size = 1, whole_vectors(groups * pitch) + LANES
+    while job.parts < MOST_PARTS and lines >= job.parts * max(
+        max(4 * job.parts, pitch) * groups, 16384 // pitch
+    ):
         job.parts *= 2
-    if job.formula <= LOG_SUM_GRAD and not job.survey.is_sorted:
+    if job.formula <= LOG_SUM_GRAD and job.width == 1 and not job.survey.is_sorted:
         # Among few groups, an update would often wait for the last one to the same cell.
         job.copies = AT_ONCE if groups <= min(128, lines // 256) else 1
     size = max(table_count(job.formula) * job.table_size, 4 * job.copies * groups)
     cdef cnp.ndarray tables = numpy.empty(job.parts * size * sizeof(real) + 64, numpy.uint8)
     job.tables = <real*>(tables.data + -<size_t>tables.data % 64)
-    merging = 4 * job.parts * groups * sizeof(real)
+    merging = 4 * job.parts * groups * pitch * sizeof(real)
     for column in range(job.sheets.count * job.blocks):
         job.column, step = column, SUMS if job.copies else first_step(job.formula)
         while step <= last_step(job.formula):
@@ -100,9 +110,10 @@ cdef int run_columns(Job* job) except -1:
             if job.is_extreme:
                 job.copies, step = 0, MAXIMA
                 continue
-            if step == SUMS and job.copies:
-                run(merge_cells, job, ceil_div(groups, TILE), merging, sizeof(Scratch))
-            elif step != RESULTS:
-                run(merge_parts, job, ceil_div(groups, LANES), merging, 0)
+            if step != RESULTS:
+                run(
+                    merge_cells if job.copies else merge_parts, job,
+                    ceil_div(groups, TILE // pitch), merging, sizeof(Scratch),
+                )
             step += 1
     return 0

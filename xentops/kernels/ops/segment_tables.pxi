@@ -1,16 +1,25 @@
 # Reduce a tile's lines into a table with a line per group, and spread a table over a tile.
 # Buffers and tables have a spare vector at their end.
 
+# What the next tile needs from memory, and by how many bytes a step in this one advances that.
+cdef struct Stream:
+    const char* at
+    Py_ssize_t pace
+
+cdef enum:
+    STREAMS = 4
+
 # How a tile's lines map to a table's.
 cdef struct Grouping:
     Py_ssize_t lines
-    Py_ssize_t pitch  # of both
+    Py_ssize_t pitch  # of the tile, and of the table unless they are scattered
     Py_ssize_t runs  # of lines that belong to the table's lines in turn, or 0 if they are scattered
     const int32_t* starts  # of the runs; LANES + 1 copies of the tile's end follow
     const lane_int* numbers  # each line's run if all are short, after LANES times -1; else NULL
     real* spare  # a buffer
     const int64_t* ids  # of scattered lines
-    Py_ssize_t step  # between the values that scattered lines read from a table
+    const Stream* ahead  # in steps of a scattered line
+    Py_ssize_t step  # the table's pitch for scattered lines
     int64_t low  # the id of the table's first line, or minus the line of the first run
 
 cdef enum:
@@ -20,6 +29,12 @@ cdef enum:
 ctypedef fused summand:
     real
     Vec
+
+
+cdef inline void fetch(const Stream* streams, Py_ssize_t steps) noexcept nogil:
+    cdef int i
+    for i in range(STREAMS):
+        prefetch(streams[i].at + steps * streams[i].pace)
 
 
 cdef inline void add_exactly(summand* value, summand* error, summand term) noexcept nogil:
@@ -111,9 +126,17 @@ cdef inline void scatter(
 ) noexcept nogil:
     cdef Py_ssize_t[AT_ONCE] places
     cdef real value
-    cdef int i
+    cdef Py_ssize_t i, j
+    cdef Vec term
     for i in range(n):
         places[i] = by.ids[first + i] - by.low
+    fetch(by.ahead, first)
+    if by.pitch > 1:
+        for j in range(by.step // LANES):  # the next line's start goes into the table's padding
+            for i in range(n):
+                term = load(values + (first + i) * by.pitch + j * LANES)
+                fold(table, errors, places[i] * by.step + j * LANES, term)
+        return
     for i in range(n):
         value = values[first + i]
         if adding:
@@ -129,7 +152,7 @@ cdef inline void reduce_lines(
     cdef const int32_t* starts
     cdef Vec run
     cdef Py_ssize_t i, j, at, n
-    if by.pitch > 1:
+    if by.pitch > 1 and by.runs:
         for i in range(by.runs):
             for j in range(by.pitch // LANES):
                 at, n = by.starts[i] * by.pitch + j * LANES, by.starts[i + 1] - by.starts[i]
@@ -159,10 +182,25 @@ cdef void reduce_sums(Grouping by, const real* values, real* table, real* errors
         reduce_lines(by, values, table, errors, True)
 
 
+cdef inline void gather(
+    Grouping by, Py_ssize_t first, int n, const real* table, real* values
+) noexcept nogil:
+    cdef Py_ssize_t i, j
+    cdef const real* line
+    fetch(by.ahead, first)
+    for i in range(n if by.pitch == 1 else 0):
+        values[first + i] = table[(by.ids[first + i] - by.low) * by.step]
+    for i in range(n if by.pitch > 1 else 0):  # each overwrites what the last put beyond its end
+        line = table + (by.ids[first + i] - by.low) * by.step
+        store(values + (first + i) * by.pitch, load(line))
+        for j in range(1, by.step // LANES):
+            store(values + (first + i) * by.pitch + j * LANES, load(line + j * LANES))
+
+
 cdef void spread(Grouping by, const real* table, real* values) noexcept nogil:
     cdef Py_ssize_t i, j
     cdef Vec order
-    if by.pitch > 1:
+    if by.pitch > 1 and by.runs:
         for i in range(by.runs):
             for j in range(by.starts[i], by.starts[i + 1]):
                 copy_reals(table + i * by.pitch, values + j * by.pitch, by.pitch)
@@ -175,9 +213,11 @@ cdef void spread(Grouping by, const real* table, real* values) noexcept nogil:
         for i in range(by.runs):
             fill(values + by.starts[i], by.starts[i + 1] - by.starts[i], Vec(table[i - by.low]))
     else:
-        store(values + by.lines, Vec(0.0))
-        for i in range(by.lines):
-            values[i] = table[(by.ids[i] - by.low) * by.step]
+        store(values + by.lines * by.pitch, Vec(0.0))
+        for i in range(by.lines // AT_ONCE):
+            gather(by, i * AT_ONCE, AT_ONCE, table, values)
+        for i in range(by.lines // AT_ONCE * AT_ONCE, by.lines):
+            gather(by, i, 1, table, values)
 
 
 cdef inline Py_ssize_t number_lines(

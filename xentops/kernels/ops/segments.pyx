@@ -3,8 +3,8 @@
 #
 # Each takes up to three steps over a group's tiles: maxima, sums, results. Sorted ids are taken a
 # *batch* of whole groups at a time, which is one tile unless a group is longer. For unsorted ids
-# each step is a pass over a whole column, with one table for all groups; but where lines are wide,
-# it costs less to read them in the ids' order.
+# each step is a pass over a whole column, with one table for all groups; but where wide lines would
+# make that table large, they are read in the ids' order.
 
 import numpy
 
@@ -99,15 +99,14 @@ cdef struct Tile:
     real* tables[TABLES]
 
 
-# What the next tile needs from memory, and by how many bytes a vector of this one advances that.
-cdef struct Stream:
-    const char* at
-    Py_ssize_t pace
-
-
 cdef inline int table_count(Formula formula) noexcept nogil:
     """Logarithms count the entries equal to m apart from the rest, for the winner's digits."""
     return TABLES if formula == LOG_SOFTMAX or formula == LOG_SUM else TOP
+
+
+cdef inline Py_ssize_t table_pitch(const Job* job) noexcept nogil:
+    """Lines that shared a vector would wait for each other's updates."""
+    return 1 if job.width == 1 else whole_vectors(job.width)
 
 
 cdef inline Py_ssize_t vectors_of(const Tile* tile) noexcept nogil:
@@ -120,7 +119,16 @@ cdef void move_lines(
     if order != NULL:
         order, first = order + first, 0
     cdef Sheet sheet = sheet_of(&tile.job.sheets, slot, tile.sheet, first, tile.lane)
-    move_sheet(sheet, Extent(n, tile.lanes, tile.by.pitch, order), buffer, slot != OUT)
+    cdef Py_ssize_t i, pitch = tile.by.pitch
+    cdef Py_ssize_t together = n if sheet.line_stride == tile.lanes * sheet.lane_stride else 1
+    if pitch == 1 or pitch > tile.lanes or order != NULL or (together < n and pitch % LANES == 0):
+        move_sheet(sheet, Extent(n, tile.lanes, pitch, order), buffer, slot != OUT)
+        return
+    # Lines without padding move as one run where they adjoin, and otherwise as a run each.
+    cdef Sheet flat = Sheet(sheet.data, sheet.code, sheet.lane_stride, 0)
+    for i in range(n // together):
+        flat.data = sheet.data + i * sheet.line_stride
+        move_sheet(flat, Extent(together * pitch, 1, 1, NULL), buffer + i * pitch, slot != OUT)
 
 
 cdef real* move_tile(const Tile* tile, Slot slot, int which) noexcept nogil:
@@ -158,36 +166,43 @@ cdef void load_tile(const Tile* tile) noexcept nogil:
         mask(tile, z, -INFINITY)
 
 
-cdef Stream next_of(const Tile* tile, Slot slot, bint wanted) noexcept nogil:
+cdef Stream next_of(const Tile* tile, Slot slot, bint wanted, Py_ssize_t step) noexcept nogil:
+    """Advance by `step` values at a time."""
     cdef const Job* job = tile.job
     if not wanted or job.ids.order != NULL:
         return Stream(<const char*>tile, 0)
     cdef Py_ssize_t line = tile.start + tile.by.lines
     cdef Sheet sheet = sheet_of(&job.sheets, slot, tile.sheet, line, tile.lane)
-    return Stream(sheet.data, sheet.line_stride * LANES // tile.by.pitch)
+    return Stream(sheet.data, sheet.line_stride * step // tile.by.pitch)
+
+
+cdef void aim(const Tile* tile, Stream* streams, Py_ssize_t step) noexcept nogil:
+    cdef const Job* job = tile.job
+    cdef Py_ssize_t pace = job.ids.stride * step // tile.by.pitch
+    cdef const char* ids = job.ids.data + (tile.start + tile.by.lines) * job.ids.stride
+    streams[0] = Stream(ids, 0 if tile.by.runs == 1 else pace)  # a long group's are not read
+    streams[1] = next_of(tile, X, True, step)
+    streams[2] = next_of(tile, UPSTREAM, SOFTMAX_GRAD <= job.formula <= LOG_SOFTMAX_GRAD, step)
+    streams[3] = next_of(tile, OUT, job.step == RESULTS and job.formula != LOG_SUM, step)
 
 
 cdef inline void find_terms(const Tile* tile, Formula formula) noexcept nogil:
     """Put what is summed in TERMS. For logarithms z gives way to z - m, and SPREAD marks the m."""
     cdef Scratch* own = tile.scratch
     cdef Vec z, peak, term
-    cdef Py_ssize_t i, at, pace = tile.job.ids.stride * LANES // tile.by.pitch
-    cdef const char* ids = tile.job.ids.data + (tile.start + tile.by.lines) * tile.job.ids.stride
-    cdef bint has_dy = formula == SOFTMAX_GRAD or formula == LOG_SOFTMAX_GRAD
-    cdef Stream x = next_of(tile, X, True), dy = next_of(tile, UPSTREAM, has_dy)
-    cdef Stream out = next_of(tile, OUT, tile.job.step == RESULTS and tile.job.formula != LOG_SUM)
+    cdef Py_ssize_t i, at
+    cdef Stream[STREAMS] ahead
+    # Single scattered values fetch ahead in their scalar loops, which are slower than this one.
+    cdef bint fetches = tile.by.runs or tile.by.pitch > 1
+    if fetches:
+        aim(tile, ahead, LANES)
     if formula <= LOG_SUM_GRAD:
         spread(tile.by, tile.tables[PEAK], own.buffers[SPREAD])
-    if tile.by.runs == 1:  # a long group's ids are not read
-        pace = 0
     for i in range(vectors_of(tile)):
-        prefetch(x.at + i * x.pace)
-        prefetch(out.at + i * out.pace)
-        prefetch(ids + i * pace)
-        if LANES > 8:
-            prefetch(ids + i * pace + pace // 2)
-        if has_dy:
-            prefetch(dy.at + i * dy.pace)
+        if fetches:
+            fetch(ahead, i)
+            if LANES > 8:
+                prefetch(ahead[0].at + i * ahead[0].pace + ahead[0].pace // 2)
         at = i * LANES
         term = z = load(own.buffers[VALUES] + at)
         if formula <= LOG_SUM_GRAD:
@@ -284,7 +299,7 @@ cdef void finish(
     """Turn the sums of groups into one value each. Their ids are given, or count from `first`."""
     cdef Formula formula = tile.job.formula
     cdef real* rests = tile.tables[REST]
-    cdef real* upstream = tile.tables[REST_ERROR]
+    cdef real* upstream = tile.scratch.buffers[SPARE]
     cdef Vec rest, peak
     cdef Py_ssize_t i, at
     if formula == LOG_SUM_GRAD:
@@ -316,7 +331,7 @@ cdef inline Step last_step(Formula formula) noexcept nogil:
 cdef void use_scratch(Tile* tile, const Job* job, char* scratch) noexcept nogil:
     cdef int which
     tile.job, tile.scratch, tile.retained = job, <Scratch*>scratch, False
-    tile.by.low, tile.by.step = 0, 4 if job.copies else 1
+    tile.by.low, tile.by.step = 0, 4 if job.copies else table_pitch(job)
     tile.by.numbers = NULL
     for which in range(TABLES):
         tile.tables[which] = tile.scratch.tables[which]
@@ -326,7 +341,7 @@ cdef void choose_column(Tile* tile, Py_ssize_t column) noexcept nogil:
     cdef const Job* job = tile.job
     tile.sheet, tile.lane = column // job.blocks, column % job.blocks * job.width
     tile.lanes = min(job.width, job.sheets.lanes - tile.lane)
-    tile.by.pitch = 1 if job.width == 1 else whole_vectors(tile.lanes)
+    tile.by.pitch = min(job.width, whole_vectors(tile.lanes))
 
 
 cdef void end_runs(Tile* tile, Py_ssize_t runs, Py_ssize_t lines) noexcept nogil:
@@ -436,12 +451,15 @@ def segments(
     cdef bint wide = lanes > max(LANES // 4, 2) and (
         lines < LANES or llabs(sheet.lane_stride) <= llabs(sheet.line_stride)
     )
-    job.width = whole_vectors(even_step(lanes, WIDEST)) if wide else 1
-    job.blocks, job.tile_lines = ceil_div(lanes, job.width), TILE // job.width
     cdef bint sparse = <uint64_t>job.survey.high - <uint64_t>job.survey.low > <uint64_t>(2 * lines)
     if sparse and not (job.survey.is_sorted or numbers_matter):
         ids, sparse = numbered(ids, &job.survey), False
     job.ids = ids_in(ids)
+    job.width = whole_vectors(even_step(lanes, WIDEST)) if wide else 1
+    if wide and lanes <= WIDEST and not (sparse or job.survey.is_sorted):
+        if group_span(&job) * job.width <= lines:  # tables of whole lines are small enough
+            job.width, wide = lanes, False
+    job.blocks, job.tile_lines = ceil_div(lanes, job.width), TILE // job.width
     if not (wide or sparse) and (
         not job.survey.is_sorted or job.survey.high - job.survey.low < lines // HUGE_GROUP
     ):
