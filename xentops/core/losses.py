@@ -166,6 +166,8 @@ class Rows:
         if self.upstream is not None and self.upstream.size == 1:
             self.factor, self.upstream = float(self.upstream.item()), None
         self.divisor: float = self.count()
+        # The kernel may overwrite the labels.
+        self._first_mass = self.mass() if "sample_weight" in call.wrt else None
 
     def mass(self) -> Array | None:
         """Return the rows' masses, which broadcast to the logits, or None for ones."""
@@ -212,8 +214,6 @@ class Rows:
 
     def outputs(self, allocate: Callable[..., Array]) -> list[Any]:
         """Return what the kernel is to fill per row: losses, those before weights, and others."""
-        if "sample_weight" in self.call.wrt:
-            self._first_mass = self.mass()  # the kernel may overwrite the labels
         return [spec and allocate(*spec) for spec in self.call.row_outputs]
 
     def results(

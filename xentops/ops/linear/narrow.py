@@ -52,7 +52,9 @@ def _runner(call: CrossEntropyCall, wrt: Any, by_columns: tuple[bool, bool], *sp
     places = [
         _EACH if s and i != 1 and s.shape[0] == count else _SHARED for i, s in enumerate(specs)
     ]
-    given: Any = [s and program.input(*s, place) for s, place in zip(specs, places, strict=True)]
+    given: Any = [
+        s and program.input(s.shape, s.dtype, place) for s, place in zip(specs, places, strict=True)
+    ]
     labels, mask = given[2], given[6]
     x, w, _, weights, class_weight, bias, _, factor = (v and v.astype(dtype) for v in given)
 
@@ -87,6 +89,7 @@ def _runner(call: CrossEntropyCall, wrt: Any, by_columns: tuple[bool, bool], *sp
             continue
         terms = formulas.times(scaled, w if name == "x" else x.reshape((1, 1, features)))
         found = terms.sum([1]).reshape(x.shape) if name == "x" else terms.total().reshape(w.shape)
+        place: Any
         shape, place = (specs[0].shape, _EACH) if name == "x" else (w.shape, _SHARED)
         if by_columns[name == "w"]:
             found, shape, place = found.transpose([1, 0]), shape[::-1], (place[0] and (1, 1),)
@@ -97,7 +100,7 @@ def _runner(call: CrossEntropyCall, wrt: Any, by_columns: tuple[bool, bool], *sp
         backwards = program.constant(-np.arange(classes)[None], dtype)
         argmax = -formulas.where(z.equal(z.max([1])), backwards, -classes).max([1])
     for value, spec in zip((loss, plain, argmax), call.row_outputs, strict=False):
-        if spec:
+        if spec and value is not None:
             program.output(value, (count, 1), dtype, _EACH)
     return Runner(program)
 

@@ -95,7 +95,8 @@ def _by_rows(
     if narrow and (found := run_narrow(specs, rows, x, w, bias, where)):
         return rows.results(*found, wrt)
     outputs = rows.outputs(np.zeros)
-    return rows.results(*kind(specs, rows, x, w, bias, where, outputs).run(), outputs, wrt)
+    loss, gradients = kind(specs, rows, x, w, bias, where, outputs).run()
+    return rows.results(loss, gradients, outputs, wrt)
 
 
 def _whole(
@@ -113,14 +114,13 @@ def _whole(
     if not (flat := x.ndim == 2) and not x.flags.c_contiguous:
         return otherwise(x, w, *others)
     matrix = x if flat else x.reshape(-1, x.shape[-1])
-    multiply: Any = (
-        np.ndarray.dot if tiny else np.matmul
-    )  # `dot` starts sooner, but clears its result
+    # `dot` starts sooner, but clears its result first.
+    multiply: Any = np.ndarray.dot if tiny else np.matmul
     logits = multiply(matrix, w.T) if flat else multiply(matrix, w.T).reshape(*x.shape[:-1], -1)
     if "logits" not in inner:
         return loss(logits, *others)
-    value, *rest = loss(logits, *others, out=None if tiny else logits)
-    gradients = dict(zip(inner, rest, strict=False))
+    results = loss(logits, *others) if tiny else loss(logits, *others, out=logits)
+    gradients = {name: results[i] for i, name in enumerate(inner, 1)}
     dz = gradients["logits"] if flat else gradients["logits"].reshape(len(matrix), -1)
     if "w" in wrt and is_column_major(w):
         gradients["w"] = multiply(matrix.T, dz).T
@@ -132,7 +132,7 @@ def _whole(
         return otherwise(x, w, *others)
     if "x" in wrt and not flat:
         gradients["x"] = gradients["x"].reshape(x.shape)
-    return value, *map(gradients.get, wrt), *rest[len(inner) :]
+    return results[0], *map(gradients.get, wrt), *results[1 + len(inner) :]
 
 
 def _unfused_loss(x: Any, w: Any, *others: Any, **options: Any) -> Any:
