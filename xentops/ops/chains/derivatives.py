@@ -74,8 +74,9 @@ def _covariances(chain: Any, states: Any, pairs: Any, per_state: Any, per_pair: 
         arriving = own.at[_LATER].add(SHARES(p, a, q, None, per_pair))
         leaving = leaving.at[_EARLIER].add(SHARES(q, a.T, p, states[_LATER], per_pair.mT))
     # With each step's mean taken out, the sums stay small however long the chain is.
-    means = (states * arriving).sum(-1, keepdims=True)
-    own, arriving = own - means, arriving - means
+    for _ in range(2):  # the first mean is off, as the states sum to 1 only to rounding
+        means = (states * arriving).sum(-1, keepdims=True)
+        own, arriving = own - means, arriving - means
     past = arriving + FLOW(arriving, p, a, q, reverse=False)
     future = leaving + FLOW(leaving + states * own, q, a.T, p, reverse=True)
     for_a = shares_of_right(p, a, q, past[_EARLIER], states[_LATER])
