@@ -90,3 +90,17 @@ def test_in_place_on_rows_that_share_their_memory():
     expected = xo.softmax(row)
     x = as_strided(row, (500, 100), (0, 8))  # as a tensor's expand() gives
     assert_close(xo.softmax(x, out=x), np.tile(expected, (500, 1)))
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "binary_cross_entropy", "kl_divergence"])
+def test_out_holds_the_upstream_that_the_weights_gradient_needs(name):
+    rng = np.random.default_rng(0)
+    x, other = rng.normal(size=(5, 3)), rng.dirichlet(np.ones(3), 5)
+    out = rng.normal(size=x.shape)
+    upstream = out[::-1] if name.startswith("binary") else out[:, 0]
+    function, first = getattr(xo, f"{name}_and_grad"), "p_logits" if "kl" in name else "logits"
+    options = {"sample_weight": rng.random(upstream.shape), "upstream": upstream}
+    options |= {"reduction": "none", "wrt": (first, "sample_weight")}
+    expected = leaves(function(x, other, **options))
+    for found, wanted in zip(leaves(function(x, other, **options, out=out)), expected, strict=True):
+        assert_array_equal(found, wanted)

@@ -217,15 +217,16 @@ class Rows:
         return [spec and allocate(*spec) for spec in self.call.row_outputs]
 
     def results(
-        self, loss: float, gradients: dict[str, Any], outputs: Any, wrt: Any, out: Any = None
+        self, loss: float, gradients: dict[str, Any], outputs: Any, wrt: Any, **outs: Any
     ) -> tuple[Any, ...]:
-        """Return an op's results from the kernel's. One of the `gradients` may be `out`."""
+        """Return an op's results from the kernel's. `outs` receive the gradients of their names."""
         losses, plain_losses, *others = outputs
         if plain_losses is not None:
             gradients["sample_weight"] = self._weight_gradient(plain_losses, loss)
-        arrays = [gradients[name] for name in wrt] + others
+        # Only now, since they may share memory with the weights or upstream.
+        found = [deliver(gradients[name], outs.get(name)) for name in wrt]
         first = self.call.loss_dtype.type(loss) if losses is None else deliver(losses, None)
-        return first, *[x if x is out else deliver(x, None) for x in arrays]
+        return first, *found, *[deliver(x, None) for x in others]
 
     @np.errstate(all="ignore")
     def _weight_gradient(self, plain_losses: Array, loss: float) -> Array:

@@ -19,7 +19,7 @@ from ...core.losses import (
     reduce_losses,
 )
 from ...core.op import Binding
-from ...core.results import deliver, new_rows
+from ...core.results import new_rows
 from ...core.specs import Dims, check_logits
 from ...shape import ShapeError, normalize_axes, same_shape
 from ..softmax import log_softmax
@@ -69,9 +69,7 @@ def _bind(*specs: Any, **params: Any) -> Binding:
         outputs, (weights, divisor) = rows.outputs(partial(new_rows, p)), rows.moderate_weights()
         arrays = (p, q, weights, where, rows.upstream), (*map(found.get, SIDES), *outputs)
         loss = kernels.kl_divergence(*arrays, *settings, divisor, rows.factor)
-        if out is not None:
-            found[side] = deliver(found[side], out)
-        return rows.results(loss, found, outputs, wrt, out)
+        return rows.results(loss, found, outputs, wrt, **{side: out})
 
     return call.results, run
 

@@ -10,7 +10,7 @@ from ...core.arrays import Array
 from ...core.broadcast import chunk_of, row_chunks, sum_to_shape
 from ...core.dtypes import FLOAT64
 from ...core.losses import LossCall
-from ...core.results import deliver, new_rows, writable_target
+from ...core.results import new_rows, writable_target
 
 CHUNK = 1 << 18  # values held at once
 
@@ -40,9 +40,7 @@ def evaluate(rows: Any, inputs: Any, grad: Array | None, out: Array | None) -> A
         loss, gradients["bias"] = _with_bias_gradient(rows, logits, bias, where, grad, outputs)
     else:
         loss = rows.run(logits, bias, where, grad, call.scale, *outputs)
-    if grad is not None and out is not None:
-        gradients["logits"] = deliver(grad, out)
-    return rows.results(loss, gradients, outputs, call.wrt, out)
+    return rows.results(loss, gradients, outputs, call.wrt, logits=out)
 
 
 @np.errstate(all="ignore")
