@@ -394,7 +394,7 @@ def test_arrays_of_the_dask_array_package_are_not_gathered():
             xo.softmax(x)
         print(xo.softmax(eval(str(refusal.value).partition("convert it with ")[2])).max().compute())
     """
-    assert run_python(code).stdout == "0.25\n"
+    assert run_python(code, DASK_ARRAY__QUERY_PLANNING="False").stdout == "0.25\n"
 
 
 def test_on_a_cluster():

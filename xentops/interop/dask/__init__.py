@@ -22,8 +22,9 @@ def accept(array: Any, name: str = "the array") -> Any:
     """Refuse the arrays that cannot be cut into chunks of numbers."""
     if not isinstance(array, da.Array):  # dask-array's optimiser would slice through our rows
         raise TypeError(
-            f"{name} is a {type(array).__module__}.Array; create it with dask.array, or convert it "
-            f"with dask.array.Array({name}.dask, {name}.name, {name}.chunks, {name}.dtype)"
+            f"{name} is a {type(array).__module__}.Array; create it with dask.array or, with "
+            "Dask's array.query-planning off, convert it with "
+            f"dask.array.Array({name}.dask, {name}.name, {name}.chunks, {name}.dtype)"
         )
     if any(map(math.isnan, array.shape)):
         raise ValueError(
